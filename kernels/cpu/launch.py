@@ -1,0 +1,69 @@
+"""Compiling Numba kernels, and spreading their items over threads."""
+
+import itertools
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+import numba
+import torch
+from torch import Tensor
+
+# Kernels allocate nothing and take addresses, so they need no reference counts.
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+# Costs are rough processor cycles. Waking a thread takes about as long as this.
+_SMALLEST_TASK = 400_000
+_TASKS_PER_THREAD = 8
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile an entry point: it releases the GIL, and is cached on disk where that is writable."""
+    try:
+        return numba.njit(nogil=True, cache=True, **_OPTIONS)(function)
+    except RuntimeError:  # Numba found no folder for the cache
+        return numba.njit(nogil=True, **_OPTIONS)(function)
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    """Compile a helper into the kernels that call it."""
+    return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+
+
+def address(tensor: Tensor | None) -> int:
+    """Where a tensor's data starts, or 0 for none. The caller keeps the tensor alive."""
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+@cache
+def _pool(n_threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(n_threads, "gpureg")
+
+
+if hasattr(os, "register_at_fork"):  # a child has the pool but not its threads
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def spread(task: Callable[[int, int], None], n_items: int, item_cost: float, most: int = 1 << 62) -> None:
+    """Call `task(first, last)` on runs of at most `most` items that cover them all, on all cores."""
+    n_threads = torch.get_num_threads()
+    n_tasks = max(1, min(int(n_items * item_cost / _SMALLEST_TASK), n_threads * _TASKS_PER_THREAD))
+    step = max(1, min(-(-n_items // n_tasks), most))
+    firsts = itertools.count(0, step)
+
+    def drain() -> None:
+        while (first := next(firsts)) < n_items:
+            task(first, min(first + step, n_items))
+
+    n_helpers = min(n_threads, n_tasks, n_items) - 1
+    helpers = [_pool(n_threads - 1).submit(drain) for _ in range(n_helpers)]
+    try:
+        drain()
+    finally:
+        # Helpers write through bare addresses, so they must end before the tensors can be freed.
+        firsts = itertools.count(n_items)
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()

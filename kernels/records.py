@@ -1,0 +1,98 @@
+"""What the kernels take and give, besides `Rows`. Every tensor has one leading entry for each item.
+
+Columns are always in the order 1, x, y: `d + 2` of them with the constant and `d + 1` without.
+Tensors are contiguous, and float64 unless a comment says otherwise.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import rules
+
+
+def allocate(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype = torch.float64) -> Tensor:
+    """`torch.empty`, but large host tensors come from NumPy, whose huge pages fault far less often."""
+    size = math.prod(shape) * dtype.itemsize
+    if size >= 1 << 22 and device.type == "cpu":
+        return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape)
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+class Sums(NamedTuple):
+    """Weighted moments of the used rows, about a shift that keeps their digits."""
+
+    shift: Tensor  # (items, d + 1): from a kernel, the first used row, or zeros if there is none
+    gram: Tensor  # (items, d + 2, d + 2), symmetric: the sum of w a a', with a = (1, row - shift)
+    squares: Tensor  # (items, d + 1): gram's diagonal, or more after a merge; the scale of its error
+    n_obs: Tensor  # (items,) int64
+    poisoned: Tensor  # (items,) bool
+
+
+class Rule(NamedTuple):
+    """How to turn `Sums` into a `Solution`."""
+
+    intercept: bool
+    eps: float  # of X's type
+    precise: bool  # the answer is due in float64
+    min_obs: int = 0  # 0 means the number of parameters, or 1 where ridge > 0
+    ridge: Tensor | None = None  # (items,)
+    cov: bool = False  # standard errors will need more of rss's digits
+    keep_factor: bool = False
+
+    @property
+    def pivot_accurate(self) -> float:
+        return rules.PIVOT_ACCURATE_FLOAT64 if self.precise else rules.PIVOT_USABLE
+
+    @property
+    def rss_accurate(self) -> float:
+        if not self.precise:
+            return 0.0
+        return rules.RSS_ACCURATE_FLOAT64_COV if self.cov else rules.RSS_ACCURATE_FLOAT64
+
+    def take(self, items: Tensor | slice) -> "Rule":
+        return self if self.ridge is None else self._replace(ridge=self.ridge[items])
+
+
+class Solution(NamedTuple):
+    """Exact fits. A failed item has NaN `params`, `rss` and `r2`, and rank 0.
+
+    The last three fields are the factor, there only with `Rule.keep_factor`, and meaningful also for
+    ILL_CONDITIONED items. `basis` is lower triangular, and its rows combine (1, row - centre) into
+    orthogonal columns whose weighted sums of squares, penalty included, are `pivots`. The last
+    such column is the residual. A column that is left out (dropped, skipped, or the constant of a
+    fit without intercept) has pivot 0 and no part in later rows. Kernels give a unit diagonal.
+    """
+
+    params: Tensor  # (items, intercept + d), NaN for dropped columns
+    status: Tensor  # (items,) int8
+    n_obs: Tensor  # (items,) int64
+    rank: Tensor  # (items,) int32, counting the intercept
+    rss: Tensor  # (items,), without the penalty
+    r2: Tensor  # (items,), NaN where y has nothing to explain
+    centre: Tensor | None = None  # (items, d + 1): the weighted mean, or zeros without intercept
+    basis: Tensor | None = None  # (items, d + 2, d + 2)
+    pivots: Tensor | None = None  # (items, d + 2)
+
+    @staticmethod
+    def empty(n_items: int, n_features: int, rule: Rule, device: torch.device) -> "Solution":
+        width = n_features + 2
+        factor_shapes = [(width - 1,), (width, width), (width,)] if rule.keep_factor else []
+        return Solution(
+            allocate((n_items, n_features + rule.intercept), device),
+            allocate((n_items,), device, torch.int8),
+            allocate((n_items,), device, torch.int64),
+            allocate((n_items,), device, torch.int32),
+            allocate((n_items,), device),
+            allocate((n_items,), device),
+            *(allocate((n_items, *shape), device) for shape in factor_shapes),
+        )
+
+    @property
+    def factor(self) -> tuple[Tensor, Tensor, Tensor]:
+        """`centre`, `basis` and `pivots`, which must have been kept."""
+        assert self.centre is not None and self.basis is not None and self.pivots is not None
+        return self.centre, self.basis, self.pivots

@@ -1,0 +1,36 @@
+"""Status codes and the thresholds of the rank rule. docs/accuracy.md states the rule."""
+
+from enum import IntEnum
+
+
+class Status(IntEnum):
+    """What became of one problem. `Fit.status` holds one code for each, in the batch's shape.
+
+    >>> import gpureg
+    >>> gpureg.Status(gpureg.fit([4, 4, 4], [2, 3, 7]).status).name
+    'RANK_DEFICIENT'
+    """
+
+    OK = 0
+    RANK_DEFICIENT = 1
+    TOO_FEW_ROWS = 2
+    NONFINITE = 3
+    ILL_CONDITIONED = 4
+    NOT_CONVERGED = 5
+    DIVERGED = 6
+
+
+MAX_FEATURES = 2048
+
+# Shares of a column's centred sum of squares, or of a pivot's error scale N.
+ARITHMETIC_NOISE = 2.0**-98  # what float64 arithmetic leaves of a column that others explain
+PIVOT_RESOLUTION = 2.0**-36  # a smaller pivot cannot be told from this one without repair
+PIVOT_USABLE = 2.0**-26  # a smaller pivot has lost half its digits, and eliminates nothing
+PIVOT_ACCURATE_FLOAT64 = 2.0**-12
+RSS_ACCURATE_FLOAT64 = 2.0**-22
+RSS_ACCURATE_FLOAT64_COV = 2.0**-18
+FLOAT64_EPS = 2.0**-52
+
+# Sums of squares outside this range may have overflowed or vanished on the way.
+SMALLEST_SQUARES = 2.0**-700
+LARGEST_SQUARES = 2.0**700
