@@ -1,0 +1,7 @@
+"""The Triton back end."""
+
+NAME = "triton"
+
+__all__ = [
+    "NAME",
+]

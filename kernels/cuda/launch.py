@@ -1,0 +1,52 @@
+"""Launching Triton kernels, and what the planner may know about the GPU.
+
+How arguments reach a kernel:
+
+- A bool is a run-time value, so policies cost no compilation. None is a compile-time constant.
+- An int recompiles the kernel when it becomes 1, a multiple of 16 or too large for int32, and 1 arrives
+  as a constant without tensor methods: widen with `tl.cast`. `do_not_specialize` stops the first two,
+  but not inside a tuple, so counts are arguments of their own.
+- A float is rounded to float32, unless its parameter is annotated `tl.float64`. Read that with
+  `tl.full((), value, tl.float64)`, or the interpreter rounds it.
+
+The compiler evaluates the annotations of parameters and locals, and knows `tl.tuple` but not `tuple`.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+WARP = 32
+
+_OPTIONS = {"num_stages": 1, "enable_fp_fusion": True}
+
+
+class Gpu(NamedTuple):
+    n_processors: int  # streaming multiprocessors
+    capability: int  # 90 for sm_90
+
+
+@cache
+def gpu_of(device: torch.device) -> Gpu:
+    """Host tensors, which only Triton's interpreter takes, are planned for as on an H100."""
+    if device.type != "cuda":
+        return Gpu(132, 90)
+    properties = torch.cuda.get_device_properties(device)
+    return Gpu(properties.multi_processor_count, 10 * properties.major + properties.minor)
+
+
+def launch(
+    kernel: Any, n_programs: int, device: torch.device, *args: Any, warps: int = 1, **named: Any
+) -> None:
+    """Run `n_programs` programs of a kernel on the current stream of `device`, without waiting.
+
+    The grid has one axis, since only that one may exceed 65,535. Loops are pipelined only where they
+    ask for it with `tl.range(num_stages=...)`.
+    """
+    if n_programs == 0:
+        return
+    # The interpreter computes in NumPy, which would warn of every NaN.
+    with torch.cuda.device(device.index) if device.type == "cuda" else np.errstate(all="ignore"):
+        kernel.run(*args, grid=(n_programs,), warmup=False, num_warps=warps, **_OPTIONS, **named)

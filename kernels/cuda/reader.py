@@ -1,0 +1,215 @@
+"""The row reader that every Triton kernel uses: strides, ranges, the row index, weights and gaps.
+
+A kernel takes `reader_of(rows)` as one argument, finds its items with `locate`, and reads rows in one
+of two forms. Both give the data in its own type, gaps and all: mask it with `used`.
+
+    span = locate(reader, item, item < n_items)
+    position = span.start + t
+    values, weight, used, poison = read_columns(reader, span, position, position < span.stop, D)
+    x, y, weight, used, poison = read_tile(reader, span, position, position < span.stop, tl.arange(0, C))
+
+`item` and `position` may be scalars or tensors of any shapes that broadcast together, and `mask` has the
+shape of the result. Tensors with one element a thread, such as `tl.arange(0, 32)` on one warp, have only
+one layout, so they never pass through shared memory. A kernel that loads ahead, or takes its columns in
+several tiles, calls the steps itself: `row_at`, `fetch_*`, `*_flaws` and `judge`.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..rows import Rows
+
+INFINITY = tl.constexpr(math.inf)
+
+
+class Reader(NamedTuple):
+    """`Rows` as a kernel argument. Strides count elements. Test an optional field with `is None`."""
+
+    x: Tensor
+    y: Tensor
+    weights: Tensor | None
+    problems: Tensor | None
+    starts: Tensor | None
+    stops: Tensor | None
+    row_index: Tensor | None
+    levels: tuple[tuple[int, int, int, int], ...]  # from `Rows.levels`, without the outermost size
+    x_row: int
+    x_column: int
+    y_row: int
+    weight_row: int
+    n_rows: int  # 0 with ranges
+    output_stride: int
+    n_features: int
+    omit_nan: bool
+    vector: Any  # a constant: how many columns of x one aligned load can take
+
+
+class Span(NamedTuple):
+    """Items inside a kernel, all int64: the offsets of row 0 of their problems, and their positions."""
+
+    x: tl.tensor
+    y: tl.tensor
+    weights: tl.tensor
+    start: tl.tensor
+    stop: tl.tensor
+    output: tl.tensor  # the place of row 0 in a contiguous array shaped like y
+
+
+_VECTORS = {size: tl.constexpr(size) for size in (1, 2, 4)}
+
+
+def reader_of(rows: Rows) -> Reader:
+    """Values that a kernel will not use are given as 0, so that they cause no recompiling."""
+    x, y, weights, levels = rows.x, rows.y, rows.weights, rows.levels()
+    n_rows, n_features = x.shape[-2:]
+    x_row, x_column = x.stride()[-2:]
+    vector = 1
+    if x_column == 1 and x.data_ptr() % 16 == 0:
+        vector = math.gcd(16 // x.element_size(), n_features, x_row, *(level[1] for level in levels))
+    output_stride = n_rows if levels[-1][0] > 1 else 0
+    levels[-1] = (0, *levels[-1][1:])
+    return Reader(
+        *(x, y, weights, rows.problems, rows.starts, rows.stops, rows.index, tuple(levels)),
+        *(x_row, x_column, y.stride(-1), 0 if weights is None else weights.stride(-1)),
+        *(n_rows if rows.starts is None else 0, output_stride, n_features, rows.omit_nan, _VECTORS[vector]),
+    )
+
+
+@triton.jit
+def _aligned(reader: Reader, count: tl.tensor) -> tl.tensor:
+    """A stride or width of x, unchanged, in a form that shows the compiler it is whole vectors."""
+    return count // reader.vector * reader.vector
+
+
+@triton.jit
+def _along_columns(mask: tl.tensor) -> tl.tensor:
+    # The interpreter broadcasts a scalar comparison in the type of its operands: compare again.
+    return tl.expand_dims(mask, -1) != 0
+
+
+@triton.jit
+def locate(reader: Reader, item: tl.tensor, live: tl.tensor) -> Span:
+    """The span of each item, shaped like `item`. Items that are not `live` have no rows."""
+    problem = item.to(tl.int64)
+    zero = problem * 0
+    if reader.problems is not None:
+        problem = tl.load(reader.problems + item, mask=live, other=0)
+    rest, x, y, weights = problem, zero, zero, zero
+    for level in tl.static_range(len(reader.levels)):
+        place = rest
+        if level < len(reader.levels) - 1:
+            rest = rest // reader.levels[level][0]
+            place -= rest * reader.levels[level][0]
+        x += place * _aligned(reader, reader.levels[level][1])
+        y += place * reader.levels[level][2]
+        weights += place * reader.levels[level][3]
+    if reader.starts is None:
+        start, stop = zero, tl.where(live, zero + reader.n_rows, zero)
+    else:
+        start = tl.load(reader.starts + item, mask=live, other=0)
+        stop = tl.load(reader.stops + item, mask=live, other=0)
+    return Span(x, y, weights, start, stop, problem * reader.output_stride)
+
+
+@triton.jit
+def row_at(reader: Reader, position: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The int64 row of each position, shaped like `mask`."""
+    row = tl.broadcast(position.to(tl.int64), mask)[0]
+    if reader.row_index is not None:
+        row = tl.load(reader.row_index + row, mask=mask, other=0)
+    return row
+
+
+@triton.jit
+def fetch_target(reader: Reader, span: Span, row: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """y, zero outside `mask`, and the weight, which is a float32 one if there are no weights."""
+    y = tl.load(reader.y + (span.y + row * reader.y_row), mask=mask, other=0.0)
+    if reader.weights is None:
+        weight = tl.full(y.shape, 1.0, tl.float32)
+    else:
+        weight = tl.load(reader.weights + (span.weights + row * reader.weight_row), mask=mask, other=0.0)
+    return y, weight
+
+
+@triton.jit
+def fetch_tile(reader: Reader, span: Span, row: tl.tensor, mask: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """The 1-D `columns` of x, along a new last axis. Zero outside `mask` and past the last feature."""
+    first = tl.expand_dims(reader.x + (span.x + row * _aligned(reader, reader.x_row)), -1)
+    inside = _along_columns(mask) & (columns < _aligned(reader, reader.n_features))
+    return tl.load(first + columns.to(tl.int64) * reader.x_column, mask=inside, other=0.0)
+
+
+@triton.jit
+def fetch_columns(reader: Reader, span: Span, row: tl.tensor, mask: tl.tensor, D: tl.constexpr) -> tuple:
+    """A tuple of x's D columns, each shaped like `mask` and zero outside it."""
+    first = reader.x + (span.x + row * _aligned(reader, reader.x_row))
+    values: tl.tuple = ()
+    for j in tl.static_range(0, D, reader.vector):
+        if reader.vector == 1:
+            values += (tl.load(first + tl.cast(reader.x_column, tl.int64) * j, mask=mask, other=0.0),)
+        else:
+            places = tl.expand_dims(first, -1) + (j + tl.arange(0, reader.vector))
+            run = tl.load(places, mask=_along_columns(mask), other=0.0)
+            if reader.vector == 2:
+                values += tl.split(run)
+            else:
+                even, odd = tl.split(tl.reshape(run, run.shape[:-1] + (2, 2)))  # noqa: RUF005
+                a, c = tl.split(even)
+                b, d = tl.split(odd)
+                values += (a, b, c, d)
+    return values
+
+
+@triton.jit
+def column_flaws(values: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    """Which rows of a tuple of columns hold a NaN, and which an infinity."""
+    gap, infinite = values[0] != values[0], tl.abs(values[0]) == INFINITY
+    for j in tl.static_range(1, len(values)):
+        gap |= values[j] != values[j]
+        infinite |= tl.abs(values[j]) == INFINITY
+    return gap, infinite
+
+
+@triton.jit
+def tile_flaws(tiles: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    """The same for a tuple of tiles of one shape. A row with a NaN does not count as infinite."""
+    gap, infinite = column_flaws(tiles)
+    worst = tl.max(tl.where(gap, 2, infinite.to(tl.int32)), -1)
+    return worst == 2, worst == 1
+
+
+@triton.jit
+def judge(
+    reader: Reader, flaws: tl.tuple, y: tl.tensor, weight: tl.tensor, mask: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Which rows are used, and which poison their item, as `Rows` defines them. `flaws` are x's."""
+    gap, infinite = column_flaws((y, weight))
+    gap |= flaws[0]
+    present = mask & (weight != 0)
+    return present & ~gap, present & tl.where(gap, ~reader.omit_nan, flaws[1] | infinite | (weight < 0))
+
+
+@triton.jit
+def read_columns(reader: Reader, span: Span, position: tl.tensor, mask: tl.tensor, D: tl.constexpr) -> tuple:
+    """The narrow form: `values`, a tuple of x's D columns and then y; `weight`; `used`; `poison`."""
+    row = row_at(reader, position, mask)
+    y, weight = fetch_target(reader, span, row, mask)
+    values: tl.tuple = (y,)
+    if D > 0:
+        values = fetch_columns(reader, span, row, mask, D) + values
+    used, poison = judge(reader, column_flaws(values), y, weight, mask)
+    return values, weight, used, poison
+
+
+@triton.jit
+def read_tile(reader: Reader, span: Span, position: tl.tensor, mask: tl.tensor, columns: tl.tensor) -> tuple:
+    """The wide form: `x`, with `columns` covering every feature; `y`; `weight`; `used`; `poison`."""
+    row = row_at(reader, position, mask)
+    x = fetch_tile(reader, span, row, mask, columns)
+    y, weight = fetch_target(reader, span, row, mask)
+    used, poison = judge(reader, tile_flaws((x,)), y, weight, mask)
+    return x, y, weight, used, poison

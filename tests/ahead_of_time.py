@@ -1,0 +1,71 @@
+"""Compile the kernels that the Triton back end launches, for GPUs that this machine need not have.
+
+Launches are caught on their way to the driver and specialised by Triton's own binder, so these are
+the kernels that a GPU would get. Nothing runs, and outputs stay uninitialised. Run this file without
+TRITON_INTERPRET, to print one line for each kernel:
+
+    PYTHONPATH=. python tests/ahead_of_time.py 90 [part of a variant's name]
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from gpureg.kernels.cuda import launch
+
+
+def compile_launches(call, capability):
+    """The compiled kernel of each launch that `call()` makes."""
+    target = GPUTarget("cuda", capability, 32)
+    backend, compiled = make_backend(target), {}
+
+    def run(kernel, *args, grid, warmup, **named):
+        binder = create_function_from_signature(kernel.signature, kernel.params, backend)
+        options, signature, constants, attributes = kernel._pack_args(backend, named, *binder(*args, **named))
+        source = ASTSource(kernel, signature, constants, attributes)
+        built = triton.compile(source, target=target, options=options.__dict__)
+        compiled[built.hash] = built
+
+    launch.gpu_of.cache_clear()
+    gpu = launch.Gpu(132, capability)
+    with mock.patch.object(JITFunction, "run", run), mock.patch.object(launch, "Gpu", lambda *_: gpu):
+        call()
+    return list(compiled.values())
+
+
+def describe(built):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(built.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    code = [line for line in built.asm["ptx"].splitlines() if not line.lstrip().startswith((".", "//"))]
+    return {
+        "kernel": built.name,
+        "registers": registers,
+        "spilled_bytes": stack,
+        "shared_bytes": built.metadata.shared,
+        "tf32": any(".tf32" in line for line in code),
+        "float_atomics": any(re.search(r"\b(atom|red)\.\S*\.f(16|32|64)", line) for line in code),
+    }
+
+
+if __name__ == "__main__":
+    from variants import VARIANTS
+
+    capability, wanted = int(sys.argv[1]), sys.argv[2:] or [""]
+    for name, variant in VARIANTS.items():
+        if any(part in name for part in wanted):
+            for built in compile_launches(variant.call, capability):
+                print(
+                    json.dumps({"variant": name, "triton": triton.__version__} | describe(built)), flush=True
+                )
