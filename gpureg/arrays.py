@@ -1,0 +1,86 @@
+"""Users' arrays as tensors, without a copy wherever torch can describe their memory."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Array = Any  # a NumPy array, a tensor, a list, or anything NumPy or DLPack can read
+
+
+def gives_tensors(value: Array) -> bool:
+    """Whether results for this input are tensors: it is one, or a DLPack array such as CuPy's or JAX's."""
+    if isinstance(value, Tensor):
+        return True
+    return (
+        hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray) and not hasattr(value, "to_numpy")
+    )
+
+
+def as_tensor(value: Array, name: str) -> Tensor:
+    """A real tensor of `value`, in its own type and on its own device. Masked and null entries are NaN."""
+    if isinstance(value, Tensor):
+        tensor = value
+    elif gives_tensors(value):
+        # torch aborts the process on a reversed DLPack array.
+        reversed_axes = any(stride < 0 for stride in getattr(value, "strides", None) or ())
+        tensor = torch.from_dlpack(value.copy() if reversed_axes else value)
+    else:
+        return _share(_as_numbers(value, name))
+    if tensor.is_complex():
+        raise TypeError(f"{name} is complex. Pass its real and imaginary parts as real numbers.")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} is sparse or nested. Pass a dense tensor, with groups= if it is ragged.")
+    return tensor.resolve_neg()
+
+
+def result_dtype(value: Array, tensor: Tensor) -> torch.dtype:
+    """The type of results for one input, where `tensor` is `as_tensor(value)`."""
+    narrow = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return torch.float32 if narrow and not isinstance(value, list | tuple) else torch.float64
+
+
+def _as_numbers(value: Array, name: str) -> np.ndarray:
+    try:
+        # Only the masked constructor keeps the masks of a list of masked arrays.
+        array = np.ma.asarray(value) if isinstance(value, list | tuple) else np.asanyarray(value)
+    except ValueError as error:
+        raise ValueError(
+            f"{name} is not a rectangular array. For problems of different lengths, join their rows "
+            "into one table and pass groups= or offsets=."
+        ) from error
+    if array.dtype == object and not any(isinstance(entry, str | bytes) for entry in array.flat):
+        if hasattr(value, "isna"):  # pandas' own missing value has no float
+            array = np.where(np.asarray(value.isna()), np.nan, array)
+        try:
+            array = array.astype(np.float64)
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"{name} must hold real numbers, and converting it failed: {error}") from error
+    if array.dtype.kind not in "biuf":
+        remedy = {
+            "M": "Subtract an origin and divide by a unit, as in (t - t[0]) / np.timedelta64(1, 'D').",
+            "m": "Divide by a unit, as in t / np.timedelta64(1, 'D').",
+            "c": "Pass its real and imaginary parts as real numbers.",
+        }.get(array.dtype.kind, "Convert text to numbers, and categories to indicator columns.")
+        raise TypeError(f"{name} must hold real numbers, not {array.dtype}. {remedy}")
+    if np.ma.is_masked(array):
+        array = np.ma.filled(array if array.dtype.kind == "f" else array.astype(np.float64), np.nan)
+    return np.asarray(array, np.float64 if array.itemsize > 8 else None)
+
+
+def _share(array: np.ndarray) -> Tensor:
+    odd_strides = any(stride < 0 or stride % array.itemsize for stride in array.strides)
+    if odd_strides or not (array.dtype.isnative and array.flags.aligned):
+        array = np.array(array, array.dtype.newbyteorder("="), order="C")
+    elif not array.flags.writeable:  # nothing writes to inputs, but torch would warn that it might
+        interface = array.__array_interface__
+        writable = interface | {"data": (interface["data"][0], False)}
+        array = np.asarray(SimpleNamespace(__array_interface__=writable, owner=array))
+    return torch.from_numpy(array.view(array.dtype.str) if array.dtype.kind in "iu" else array)
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """`tensor` with each broadcast axis cut back to one entry."""
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]

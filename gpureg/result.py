@@ -1,0 +1,312 @@
+"""`Fit`: the results of a batch, with statistics worked out when they are first asked for."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import checks, display, inference, prediction
+from .arrays import Array
+from .backends import kernels_for
+from .groups import find_groups
+from .kernels.rules import Status
+from .problems import Output, Problems
+
+
+class Values(NamedTuple):
+    """What a fit keeps of each problem. Leading axes are the batch's; floats are float64."""
+
+    params: Tensor  # (..., p)
+    status: Tensor  # int8
+    n_obs: Tensor  # int64
+    rss: Tensor
+    r2: Tensor
+    rank: Tensor | None = None  # exact fits
+    cov_root: Tensor | None = None  # (..., p, p): the covariance is root' @ meat @ root
+    cov_meat: Tensor | None = None  # (..., p, p); None for the identity
+    history: Tensor | None = None  # (..., steps), in any float type
+    n_iter: Tensor | None = None
+    lr: Tensor | None = None
+    n_rows: Tensor | None = None  # rows offered, used or not
+    group: Tensor | None = None  # the position of each problem's label
+
+
+class Setup(NamedTuple):
+    """What all the problems of a fit have in common."""
+
+    method: str  # "exact", "sgd", "gd" or "rolling"
+    intercept: bool
+    cov: str | None
+    backend: str
+    output: Output
+    labels: Array | None = None  # of the groups
+    names: tuple[str, ...] | None = None  # of the features
+
+
+class Fit:
+    """The results of a batch of regressions. Each field has the batch's shape, then any axes of its own.
+
+    Fields are NumPy arrays for NumPy input and tensors for tensors. Indexing selects problems.
+
+    >>> import gpureg
+    >>> fit = gpureg.fit([0, 1, 2, 3], [[1, 3, 5, 7], [5, 4, 3, 2]])
+    >>> fit.coef.shape, fit.ok.tolist(), fit[1].predict([10]).round(6).tolist()
+    ((2, 1), [True, True], [-5.0])
+    """
+
+    def __init__(self, values: Values, setup: Setup, sweep: "Fit | None" = None) -> None:
+        self._values, self._setup, self._sweep = values, setup, sweep
+
+    @classmethod
+    def of(cls, problems: Problems, values: Values, method: str, cov: str | None = None) -> "Fit":
+        """For gpureg's own use: a fit from values with one entry for each item of `problems.rows`."""
+        rows, shape = problems.rows, problems.shape
+        if rows.starts is None:
+            values = values._replace(n_rows=values.n_obs.new_full((), rows.longest).expand(rows.n_items))
+        else:
+            values = values._replace(n_rows=rows.lengths(), group=torch.arange(shape[0], device=rows.device))
+        if len(shape) != 1:
+            values = Values._make(
+                None if field is None else field.view(shape + field.shape[1:]) for field in values
+            )
+        backend = kernels_for(problems.device).NAME
+        return cls(values, Setup(method, problems.intercept, cov, backend, problems.output, problems.labels))
+
+    def _out(self, values: Tensor) -> Array:
+        return self._setup.output.convert(values)
+
+    def _optional(self, values: Tensor | None) -> Array | None:
+        return None if values is None else self._out(values)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the batch."""
+        return tuple(self._values.status.shape)
+
+    @property
+    def backend(self) -> str:
+        """What ran: "triton" or "cpu"."""
+        return self._setup.backend
+
+    @property
+    def groups(self) -> Array | None:
+        """(G,): the label of each problem of a grouped fit."""
+        group, labels = self._values.group, self._setup.labels
+        if labels is None or group is None or group.ndim == 0:
+            return None
+        group = group[(0,) * (group.ndim - 1)]
+        return labels[group.to(labels.device) if isinstance(labels, Tensor) else group.numpy(force=True)]
+
+    @cached_property
+    def params(self) -> Array:
+        """(..., p): the intercept, if one was fitted, then the coefficients."""
+        return self._out(self._values.params)
+
+    @property
+    def coef(self) -> Array:
+        """(..., d)."""
+        return self.params[..., int(self._setup.intercept) :]
+
+    @property
+    def intercept(self) -> Array:
+        """(...): zero if none was fitted."""
+        values = self._values
+        return self._out(values.params[..., 0] if self._setup.intercept else torch.zeros_like(values.rss))
+
+    @property
+    def status(self) -> Array:
+        """(...): a `Status` code."""
+        return self._out(self._values.status)
+
+    @property
+    def ok(self) -> Array:
+        """(...): whether the status is OK."""
+        return self._out(self._values.status == Status.OK.value)
+
+    @property
+    def n_obs(self) -> Array:
+        """(...): the rows used."""
+        return self._out(self._values.n_obs)
+
+    @property
+    def rank(self) -> Array | None:
+        """(...): the rank of the design, counting the intercept; 0 if the fit failed. Exact fits only."""
+        return self._optional(self._values.rank)
+
+    @property
+    def rss(self) -> Array:
+        """(...): the weighted sum of squared residuals."""
+        return self._out(self._values.rss)
+
+    @property
+    def r2(self) -> Array:
+        """(...): the share of y's variation explained; about zero, not the mean, without an intercept."""
+        return self._out(self._values.r2)
+
+    @cached_property
+    def _freedom(self) -> Tensor:
+        values = self._values
+        return (values.n_obs - (values.params.shape[-1] if values.rank is None else values.rank)).clamp(min=0)
+
+    @property
+    def _divisor(self) -> Tensor:
+        return self._freedom.double().masked_fill(self._freedom == 0, math.nan)
+
+    @property
+    def df_resid(self) -> Array:
+        """(...): `n_obs` less the rank, or less the number of parameters for an iterative fit."""
+        return self._out(self._freedom)
+
+    @property
+    def adj_r2(self) -> Array:
+        """(...): R² adjusted for the degrees of freedom."""
+        values = self._values
+        return self._out(1 - (1 - values.r2) * (values.n_obs - int(self._setup.intercept)) / self._divisor)
+
+    @property
+    def sigma(self) -> Array:
+        """(...): the residual standard error."""
+        return self._out((self._values.rss / self._divisor).sqrt())
+
+    @property
+    def history(self) -> Array | None:
+        """(..., steps): an iterative fit's loss over time, NaN after a problem stops."""
+        return self._optional(self._values.history)
+
+    @property
+    def n_iter(self) -> Array | None:
+        """(...): the epochs or iterations that an iterative fit ran."""
+        return self._optional(self._values.n_iter)
+
+    @property
+    def lr(self) -> Array | None:
+        """(...): the learning rate that gave an iterative fit's answer."""
+        return self._optional(self._values.lr)
+
+    @property
+    def sweep(self) -> "Fit | None":
+        """After a sweep over K rates, the fits of all of them, with a leading axis of K."""
+        return self._sweep
+
+    @cached_property
+    def _errors(self) -> inference.Errors:
+        values, cov = self._values, self._setup.cov
+        if values.cov_root is None:
+            raise ValueError(
+                "This fit has no standard errors. Ask for them with cov=, as in "
+                "gpureg.fit(X, y, cov='classical'); iterative fits have none."
+            )
+        freedom = self._divisor if cov == "classical" else None
+        return inference.Errors(values.params.detach(), values.cov_root, values.cov_meat, freedom)
+
+    @property
+    def cov_params(self) -> Array:
+        """(..., p, p): the covariance of `params`. This and the other errors need `cov=`."""
+        return self._out(self._errors.covariance())
+
+    @cached_property
+    def stderr(self) -> Array:
+        """(..., p): the standard errors of `params`."""
+        return self._out(self._errors.stderr)
+
+    @cached_property
+    def tvalue(self) -> Array:
+        """(..., p): `params / stderr`."""
+        return self._out(self._errors.tvalue())
+
+    @cached_property
+    def pvalue(self) -> Array:
+        """(..., p): two-sided, from t for classical errors and from the normal for robust ones."""
+        return self._out(self._errors.pvalue())
+
+    @property
+    def coef_stderr(self) -> Array:
+        """(..., d)."""
+        return self.stderr[..., int(self._setup.intercept) :]
+
+    @property
+    def coef_pvalue(self) -> Array:
+        """(..., d)."""
+        return self.pvalue[..., int(self._setup.intercept) :]
+
+    def conf_int(self, level: float = 0.95) -> Array:
+        """(..., p, 2): the lower and upper ends of each parameter's confidence interval."""
+        return self._out(self._errors.interval(checks.number("level", level, below=1)))
+
+    def predict(self, X: Array, groups: Array | None = None) -> Array:
+        """(..., m) for X of (..., m, d), broadcast against the problems.
+
+        A grouped fit takes X (N, d) and its `groups` (N,). An unknown group or a NaN row gives NaN.
+        """
+        return self._residuals(X, None, groups, -1)
+
+    def residuals(self, X: Array, y: Array, groups: Array | None = None, *, axis: int = -1) -> Array:
+        """(..., m): `y - predict(X)`, taken in float64. `axis` is the row axis of `y`."""
+        return self._residuals(X, y, groups, axis)
+
+    def _residuals(self, X: Array, y: Array | None, groups: Array | None, axis: int) -> Array:
+        labels, dtype = self.groups, self._setup.output.dtype
+        params = prediction.full_params(self._values.params, self._values.status, self._setup.intercept)
+        table = prediction.new_table(X, y, params, axis)
+        if y is None:  # a prediction is the residual of a zero target under the opposite parameters
+            params = -params
+        if labels is None and groups is None:
+            return self._out(prediction.dense_residuals(table, params, dtype))
+        if labels is None:
+            raise ValueError("This fit has no groups. Leave out groups=.")
+        if groups is None:
+            raise ValueError(
+                "This fit is grouped. Pass groups=, one label for each row, or use fit.group(label)."
+            )
+        return self._out(prediction.grouped_residuals(table, params, labels, groups, dtype))
+
+    def __getitem__(self, key: Any) -> "Fit":
+        """Select problems, as NumPy would from an array of the batch's shape."""
+        key = key if isinstance(key, tuple) else (key,)
+        if any(isinstance(part, slice) and (part.step or 1) < 0 for part in key):  # torch cannot
+            key = np.unravel_index(np.arange(math.prod(self.shape)).reshape(self.shape)[key], self.shape)
+        key = tuple(
+            np.array(part) if hasattr(part, "to_numpy") or isinstance(part, np.ndarray) else part
+            for part in key
+        )
+        self._values.status[key]  # an index too many would otherwise reach a field's own axes
+        batch = key if any(part is ... for part in key) else (*key, ...)
+        values = Values._make(
+            None if field is None else field[(*batch, *[slice(None)] * (field.ndim - len(self.shape)))]
+            for field in self._values
+        )
+        return type(self)(
+            values, self._setup, None if self._sweep is None else self._sweep[(slice(None), *key)]
+        )
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("This fit is a single problem, and has no length.")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator["Fit"]:
+        return (self[number] for number in range(len(self)))
+
+    def group(self, label: Any) -> "Fit":
+        """The fit of one group."""
+        labels = self.groups
+        if labels is None:
+            raise ValueError("This fit has no groups. Select a problem by position, as in fit[0].")
+        position = int(find_groups(labels, label[None] if isinstance(label, Tensor) else [label])[0])
+        if position < 0:
+            raise KeyError(f"No group has the label {label!r}. fit.groups lists them.")
+        return self[..., position]
+
+    def summary(self) -> str:
+        """A table of one problem's parameters and errors, or of how a batch's parameters are spread."""
+        return display.summary(self, self._setup, self._values)
+
+    def __repr__(self) -> str:
+        return display.headline(self._setup, self._values)

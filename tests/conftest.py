@@ -1,0 +1,83 @@
+"""One suite, three targets: the CPU kernels, the Triton kernels under the interpreter, and CUDA."""
+
+import hashlib
+import importlib.util
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+ROOT = Path(__file__).parent.parent
+HAS_GPU = torch.cuda.is_available()
+
+# Numba's cache misses edits to a helper in another file, so each state of the sources has its own.
+_sources = b"".join(
+    path.read_bytes() for path in sorted((ROOT / "kernels").glob("**/*.py")) if "cuda" not in path.parts
+)
+os.environ["NUMBA_CACHE_DIR"] = str(ROOT / ".numba_cache" / hashlib.sha256(_sources).hexdigest()[:16])
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str  # "cpu", "interpreter" or "cuda"
+
+    @property
+    def backend(self):
+        return "cpu" if self.name == "cpu" else "triton"
+
+    @property
+    def device(self):
+        return torch.device("cuda", 0) if self.name == "cuda" else torch.device("cpu")
+
+    def tensor(self, values, dtype=None):
+        """`values` on the target's device. Lists are float64 or int64."""
+        values = values if isinstance(values, torch.Tensor) else torch.from_numpy(np.array(values))
+        return values.to(self.device, dtype)
+
+    def run(self, function, *arrays, **options):
+        """Call a fit function on this target, and check that its back end ran. NumPy in, NumPy out."""
+        result = function(*arrays, device=self.device, **options)
+        assert result.backend == self.backend
+        return result
+
+
+def _target(request, monkeypatch):
+    from gpureg import backends
+
+    if request.param == "interpreter":
+        if importlib.util.find_spec("triton") is None:
+            pytest.skip("Triton is not installed")
+        monkeypatch.setitem(backends._PACKAGES, "cpu", backends._PACKAGES["cuda"])
+    with np.errstate(all="ignore" if request.param == "interpreter" else None):  # it computes in NumPy
+        yield Target(request.param)
+
+
+@pytest.fixture(params=["cpu", "cuda" if HAS_GPU else "interpreter"])
+def target(request, monkeypatch):
+    """Both back ends. The interpreter is slow: keep the inputs tiny."""
+    yield from _target(request, monkeypatch)
+
+
+@pytest.fixture(params=["cpu", "cuda"] if HAS_GPU else ["cpu"])
+def compiled_target(request, monkeypatch):
+    """The back ends that run at full speed here, for inputs too large for the interpreter."""
+    yield from _target(request, monkeypatch)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    """The folder with nist/, gapminder_unfiltered.csv and nyc_weather.csv.gz."""
+    folder = os.environ.get("GPUREG_REFERENCE_DATA")
+    if not folder:
+        pytest.skip("GPUREG_REFERENCE_DATA does not name the folder of reference data")
+    return Path(folder)
