@@ -60,6 +60,9 @@ class Fit:
 
     def __init__(self, values: Values, setup: Setup, sweep: "Fit | None" = None) -> None:
         self._values, self._setup, self._sweep = values, setup, sweep
+        self._is_sweep = False  # whether the first axis runs over learning rates
+        if sweep is not None:
+            sweep._is_sweep = True
 
     @classmethod
     def of(cls, problems: Problems, values: Values, method: str, cov: str | None = None) -> "Fit":

@@ -1,0 +1,219 @@
+"""Pictures of fits, with Matplotlib: `loss`, `fit` and `coefficients`.
+
+Each draws on `ax`, or on a new figure, and returns the axes.
+"""
+
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from . import display, shapes
+from .arrays import Array, as_tensor
+from .extras import require
+from .kernels.rules import Status
+from .result import Fit
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = ["coefficients", "fit", "loss"]
+
+_BAND = (5, 95)  # percentiles
+_BAND_TITLE = "Median and middle 90% of {:,} problems"
+_MOST_PROBLEMS = 6
+_MOST_POINTS = 20_000
+_HUGE = 1e100  # stands for a loss that overflowed; a logarithmic axis can still draw it
+
+
+def _axes(ax: "Axes | None") -> "Axes":
+    return require("matplotlib.pyplot", "plot").subplots(layout="constrained")[1] if ax is None else ax
+
+
+def _numbers(values: Array, name: str = "values") -> np.ndarray:
+    return as_tensor(values, name).detach().cpu().double().numpy()
+
+
+def _band(ax: "Axes", steps: np.ndarray, curves: np.ndarray, label: str | None) -> None:
+    """One line for (1, steps); for more curves their median and a band. NaN takes no part."""
+    marker = "o" if len(steps) == 1 else None
+    if len(curves) == 1:
+        ax.plot(steps, curves[0], label=label, marker=marker)
+        return
+    spread, known = np.full((3, len(steps)), np.nan), ~np.isnan(curves).all(0)
+    if known.any():
+        spread[:, known] = np.nanpercentile(curves[:, known], (50, *_BAND), axis=0)
+    (line,) = ax.plot(steps, spread[0], label=label, marker=marker)
+    ax.fill_between(steps, spread[1], spread[2], color=line.get_color(), alpha=0.2, linewidth=0)
+
+
+def _loss_curves(fit: Fit) -> tuple[np.ndarray, np.ndarray]:
+    """(problems, steps) up to the last step that any problem ran, and which of them diverged."""
+    diverged = _numbers(fit.status).ravel() == Status.DIVERGED
+    curves = _numbers(fit.history)
+    curves = np.minimum(curves.reshape(len(diverged), curves.shape[-1]), _HUGE)
+    ran = ~np.isnan(curves)
+    latest = np.maximum.accumulate(ran * np.arange(ran.shape[1]), axis=1)[
+        :, : ran.any(0).cumsum().argmax() + 1
+    ]
+    # A problem that has stopped keeps its last loss, or the band would show only the slow ones.
+    held = np.take_along_axis(curves, latest, 1)
+    return np.where(diverged[:, None] & ~ran[:, : latest.shape[1]], _HUGE, held), diverged
+
+
+def loss(fit: Fit, *, ax: "Axes | None" = None) -> "Axes":
+    """The loss of an iterative fit over time, with one curve for each rate of a sweep.
+
+    Many problems give their median, in a band from the 5th to the 95th percentile. Curves that
+    diverge leave through the top.
+
+    >>> import gpureg
+    >>> X, y, _ = gpureg.make_regressions(20, 100, 2)
+    >>> len(gpureg.plot.loss(gpureg.fit_sgd(X, y, lr=[0.01, 0.1], epochs=5)).lines)
+    2
+    """
+    sweep = fit if fit._is_sweep else fit.sweep
+    runs = [fit] if sweep is None else list(sweep)
+    if runs[0].history is None or not math.prod(runs[0].history.shape):
+        raise ValueError(
+            "This fit has no history. Record one with fit_sgd(..., history='epoch') or "
+            "fit_gd(..., history='full')."
+        )
+    ax, shown, any_diverged, by_step = _axes(ax), [], False, False
+    for run in runs:
+        curves, diverged = _loss_curves(run)
+        label = None if sweep is None else f"lr = {np.fmax.reduce(_numbers(run.lr), None):g}"
+        if diverged.any():
+            share = "" if diverged.all() else f"{diverged.sum():,} of {len(diverged):,} "
+            label = f"{share}diverged" if label is None else f"{label} ({share}diverged)"
+        _band(ax, np.arange(1, curves.shape[1] + 1), curves, label)
+        shown += [curves[~diverged].ravel()]
+        any_diverged |= diverged.any()
+        by_step |= curves.shape[1] > _numbers(run.n_iter).max() + 1
+    values = np.concatenate(shown)
+    values = values[(values > 0) & (values < _HUGE)]
+    if len(values) or any_diverged:
+        ax.set_yscale("log")
+    if len(values) and any_diverged:
+        ax.set_ylim(max(values.min(), ax.dataLim.minposy) / 2, values.max() * 100)
+    ax.set(xlabel="iteration" if fit._setup.method == "gd" else "step" if by_step else "epoch", ylabel="loss")
+    ax.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    if runs[0].shape and math.prod(runs[0].shape) > 1:
+        ax.set_title(_BAND_TITLE.format(math.prod(runs[0].shape)))
+    if sweep is not None or any_diverged:
+        ax.legend()
+    return ax
+
+
+def _is_curve(x: np.ndarray) -> bool:
+    """Whether the columns of (n, d) are the first one's powers, so that the fit is a curve over it."""
+    with np.errstate(all="ignore"):
+        powers = x[:, :1] ** np.arange(1, x.shape[1] + 1)
+    return x.shape[1] > 0 and np.allclose(x, powers, rtol=1e-5, atol=0, equal_nan=True)
+
+
+def _problems(
+    fit: Fit, X: Array, y: Array, groups: Array | None, axis: int
+) -> tuple[list[tuple[str, np.ndarray, np.ndarray, np.ndarray]], int]:
+    """The name, X, y and fitted values of the first few problems, and the number of problems."""
+    fitted = as_tensor(fit.predict(X) if groups is None else fit.predict(X, groups), "fitted")
+    x, targets, _ = shapes.align(as_tensor(X, "X"), as_tensor(y, "y"), None, axis)
+    if shapes.broadcast(targets.shape, fitted.shape) != tuple(fitted.shape):
+        raise ValueError(
+            f"y has shape {tuple(targets.shape)}, but the fit predicts {tuple(fitted.shape)}. Select the "
+            "same problems from the fit and from the data, as in fit[0], X[0], y[0]."
+        )
+    data = x.expand(*fitted.shape, -1), targets.expand(fitted.shape), fitted
+    if groups is not None and fit.groups is not None and fitted.ndim == 1:
+        own = np.asarray(groups.cpu() if hasattr(groups, "cpu") else groups)
+        keys = {str(label): own == label for label in fit.groups[:_MOST_PROBLEMS].tolist()}
+        count = len(fit.groups)
+    else:
+        count = math.prod(fitted.shape[:-1])
+        places = (np.unravel_index(number, fitted.shape[:-1]) for number in range(min(count, _MOST_PROBLEMS)))
+        keys = {f"problem {', '.join(map(str, place))}": place for place in places}
+    return [(name, *(_numbers(part[key]) for part in data)) for name, key in keys.items()], count  # type: ignore[misc]
+
+
+def fit(
+    fit: Fit, X: Array, y: Array, *, groups: Array | None = None, axis: int = -1, ax: "Axes | None" = None
+) -> "Axes":
+    """The data and the fitted line, for one feature or its `polynomial_features`; else y against the fit.
+
+    X is (..., n, d) and y (..., n), with `groups` and `axis` as they were fitted. A batch shows its first
+    six problems, and a problem at most 20,000 evenly spaced rows.
+
+    >>> import gpureg
+    >>> x, y = [0, 1, 2, 3], [1, 3, 4, 7]
+    >>> gpureg.plot.fit(gpureg.fit(x, y), x, y).lines[0].get_ydata().round(2).tolist()
+    [0.9, 2.8, 4.7, 6.6]
+    """
+    problems, count = _problems(fit, X, y, groups, axis)
+    curve = fit._setup.method != "rolling" and all(_is_curve(x) for _, x, _, _ in problems)
+    ax = _axes(ax)
+    for name, *columns in problems:
+        x, observed, fitted = (column[:: max(1, -(-len(column) // _MOST_POINTS))] for column in columns)
+        points = ax.scatter(
+            x[:, 0] if curve else fitted,
+            observed,
+            s=12,
+            alpha=0.5,
+            linewidths=0,
+            label=name if count > 1 else "data",
+        )
+        if curve:
+            known = np.flatnonzero(~np.isnan(fitted))
+            order = known[x[known, 0].argsort()]
+            colour = np.asarray(points.get_facecolor())[0, :3] if count > 1 else "black"
+            ax.plot(x[order, 0], fitted[order], color=colour, label=None if count > 1 else "fit")
+    if not curve and np.isfinite(ends := ax.dataLim.intervalx.copy()).all():
+        ax.plot(ends, ends, color="black", linewidth=1, label="y = fitted")
+    ax.set(xlabel=(fit._setup.names or ["x"])[0] if curve else "fitted", ylabel="y")
+    if count > len(problems):
+        ax.set_title(f"The first {len(problems)} of {count:,} problems")
+    if problems:
+        ax.legend()
+    return ax
+
+
+def coefficients(fit: Fit, *, ax: "Axes | None" = None) -> "Axes":
+    """The coefficients, without the intercept.
+
+    One problem gives a point for each, with its 95% interval if the fit has `cov`. A batch gives a box
+    for each, with whiskers from the 5th to the 95th percentile. A rolling fit gives their paths.
+
+    >>> import gpureg
+    >>> X, y, _ = gpureg.make_regressions(100, 50, 2)
+    >>> [label.get_text() for label in gpureg.plot.coefficients(gpureg.fit(X, y)).get_yticklabels()]
+    ['x0', 'x1']
+    """
+    setup, count, ax = fit._setup, math.prod(fit.shape), _axes(ax)
+    names = display.feature_names(setup, fit.params.shape[-1])
+    coef = _numbers(fit.coef).reshape(count, len(names))
+    if setup.method == "rolling" and fit.shape and count and names:
+        for name, paths in zip(names, coef.T.reshape(len(names), -1, fit.shape[-1]), strict=True):
+            _band(ax, np.arange(fit.shape[-1]), paths, name)
+        n_series = count // fit.shape[-1]
+        ax.set(xlabel="row", ylabel="coefficient", title=_BAND_TITLE.format(n_series) if n_series > 1 else "")
+        ax.legend()
+        return ax
+
+    places = np.arange(len(names))
+    if count == 1:
+        reach = None
+        if setup.cov is not None:
+            reach = np.diff(_numbers(fit.conf_int()).reshape(-1, 2))[int(setup.intercept) :, 0] / 2
+            ax.set_title("Estimates and 95% intervals")
+        ax.errorbar(coef[0], places, xerr=reach, fmt="o", capsize=3)
+    elif names:
+        known = [column[~np.isnan(column)] for column in coef.T]
+        ax.boxplot(known, positions=places, orientation="horizontal", whis=_BAND, showfliers=False)
+        ax.set_title(f"Quartiles and middle 90% of {count:,} problems")
+    labels = [
+        name if not gaps else f"{name} (no estimate)" if gaps == count else f"{name} ({gaps:,} missing)"
+        for name, gaps in zip(names, np.isnan(coef).sum(0), strict=True)
+    ]
+    ax.axvline(0, color="0.7", linewidth=1, zorder=0)
+    ax.set_yticks(places, labels)
+    ax.set(xlabel="coefficient", ylim=(max(len(names), 1) - 0.5, -0.5))
+    return ax
