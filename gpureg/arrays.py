@@ -19,6 +19,19 @@ def gives_tensors(value: Array) -> bool:
     )
 
 
+def is_lazy(value: Array) -> bool:
+    """Whether `value` is a Dask collection, or holds one."""
+    return hasattr(value, "__dask_graph__") and value.__dask_graph__() is not None
+
+
+def refuse_lazy(value: Array, name: str) -> None:
+    if is_lazy(value):
+        raise TypeError(
+            f"{name} is backed by Dask, and this call would load all of it. "
+            f"Pass {name}.compute() if it fits in memory, or make the call on each block."
+        )
+
+
 def as_tensor(value: Array, name: str) -> Tensor:
     """A real tensor of `value`, in its own type and on its own device. Masked and null entries are NaN."""
     if isinstance(value, Tensor):
@@ -28,6 +41,7 @@ def as_tensor(value: Array, name: str) -> Tensor:
         reversed_axes = any(stride < 0 for stride in getattr(value, "strides", None) or ())
         tensor = torch.from_dlpack(value.copy() if reversed_axes else value)
     else:
+        refuse_lazy(value, name)
         return _share(_as_numbers(value, name))
     if tensor.is_complex():
         raise TypeError(f"{name} is complex. Pass its real and imaginary parts as real numbers.")
