@@ -89,7 +89,7 @@ def problems_of(
     if groups is not None or offsets is not None:
         labels, rows = _grouped(rows, groups, offsets)
         shape = (rows.n_items,)
-    penalties = _penalties(ridge, shape, kept, may_wait)
+    penalties = penalties_of(ridge, shape, kept, may_wait)
     if nan_policy == "raise":
         _refuse_nan(rows, tensors, axis)
     return Problems(rows, shape, labels, intercept, penalties, min_obs, Output(dtype, home), work)
@@ -126,7 +126,7 @@ def _from_offsets(offsets: Array, n_rows: int, device: torch.device) -> Grouping
     return Grouping(labels if gives_tensors(offsets) else labels.numpy(force=True), edges, None)
 
 
-def _penalties(ridge: Any, shape: tuple[int, ...], device: torch.device, may_wait: bool) -> Tensor | None:
+def penalties_of(ridge: Any, shape: tuple[int, ...], device: torch.device, may_wait: bool) -> Tensor | None:
     if isinstance(ridge, float | int | Real):
         penalty = checks.number("ridge", ridge, zero=True)
         return (

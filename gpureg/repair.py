@@ -5,6 +5,7 @@ nearer to orthogonal each time, and the answer reaches the accuracy of a QR fact
 """
 
 import math
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -22,35 +23,65 @@ _MOST_PASSES = 10
 _SAFE_SQUARES = rules.LARGEST_SQUARES**0.5
 
 
-def _gram(rows: Rows, centre: Tensor, basis: Tensor) -> Tensor:
-    gram = torch.zeros_like(basis)
-    for items, blocks in projected(rows, centre, basis):
-        gram[items] = sum(block @ block.mT for block in blocks)  # type: ignore[assignment]
-    return gram
+class Passes(Protocol):
+    """All that repair asks of the rows, which may lie on other machines. Results have an entry an item."""
+
+    def take(self, items: Tensor) -> "Passes": ...
+
+    def sums(self) -> Sums: ...
+
+    def gram(self, centre: Tensor, basis: Tensor) -> Tensor:
+        """(items, d + 2, d + 2): the moments of `basis @ (1, row - centre)`."""
+
+    def peak(self) -> Tensor:
+        """(items, d + 2): the largest size in each column, times the root of its row's weight."""
+
+
+class LocalPasses(NamedTuple):
+    rows: Rows
+    device: torch.device
+
+    def take(self, items: Tensor) -> "LocalPasses":
+        return self._replace(rows=self.rows.take(items))
+
+    def sums(self) -> Sums:
+        return sums_of(self.rows, self.device)
+
+    def gram(self, centre: Tensor, basis: Tensor) -> Tensor:
+        gram = torch.zeros_like(basis)
+        for items, blocks in projected(self.rows, centre, basis):
+            gram[items] = sum(block @ block.mT for block in blocks)  # type: ignore[assignment]
+        return gram
+
+    def peak(self) -> Tensor:
+        rows = self.rows
+        centre = torch.zeros(rows.n_items, rows.n_features + 1, dtype=torch.float64, device=rows.device)
+        peak = centre.new_zeros(rows.n_items, rows.n_features + 2)
+        for items, blocks in projected(rows, centre, torch.diag_embed(peak + 1)):
+            for block in blocks:
+                peak[items] = torch.maximum(peak[items], block.abs().amax(2))
+        return peak
 
 
 def _diagonal(matrices: Tensor) -> Tensor:
     return matrices.diagonal(0, 1, 2)
 
 
-def _remeasure(rows: Rows, intercept: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _remeasure(rows: Passes, intercept: bool) -> tuple[Tensor, Tensor, Tensor]:
     """A centre, a power of two for each column, and the moments in those terms, trusting nothing."""
-    centre = torch.zeros(rows.n_items, rows.n_features + 1, dtype=torch.float64, device=rows.device)
-    peak = centre.new_zeros(rows.n_items, rows.n_features + 2)
-    for items, blocks in projected(rows, centre, torch.diag_embed(peak + 1)):
-        for block in blocks:
-            peak[items] = torch.maximum(peak[items], block.abs().amax(2))
+    peak = rows.peak()
+    centre = peak.new_zeros(len(peak), peak.shape[1] - 1)
     scale = torch.exp2(-torch.frexp(peak).exponent.clamp(-1000, 1000).double())
-    gram = _gram(rows, centre, torch.diag_embed(scale))
+    gram = rows.gram(centre, torch.diag_embed(scale))
     if intercept:
         centre = gram[:, 0, 1:] / gram[:, 0, :1] * (scale[:, :1] / scale[:, 1:])
-        gram = _gram(rows, centre, torch.diag_embed(scale))
+        gram = rows.gram(centre, torch.diag_embed(scale))
     return centre, scale, gram
 
 
-def _starting_point(rows: Rows, intercept: bool, device: torch.device) -> tuple[Tensor, Tensor, Sums]:
+def _starting_point(rows: Passes, intercept: bool) -> tuple[Tensor, Tensor, Sums]:
     """A centre, column scales, and sums about that centre whose diagonal can be trusted."""
-    sums = sums_of(rows, device)
+    sums = rows.sums()
     mean = sums.shift + sums.gram[:, 0, 1:] / sums.gram[:, 0, :1]
     centre = mean if intercept else torch.zeros_like(mean)
     sums = rebased(sums, centre)
@@ -84,21 +115,25 @@ def _composed(step: Solution, basis: Tensor) -> Tensor:
 
 def repair(rows: Rows, rule: Rule, device: torch.device) -> Solution:
     """Solve every item to full accuracy. One that never settles stays ILL_CONDITIONED."""
+    return repair_by(LocalPasses(rows, device), rule)
+
+
+def repair_by(rows: Passes, rule: Rule) -> Solution:
     rule = rule._replace(keep_factor=True)
-    centre, scale, sums = _starting_point(rows, rule.intercept, device)
+    centre, scale, sums = _starting_point(rows, rule.intercept)
     noise, basis = _column_noise(centre, scale, sums.gram, rule), torch.diag_embed(scale)
     total_squares, y_scale = sums.gram[:, -1, -1].clone(), scale[:, -1]
     if rule.intercept:
         total_squares -= sums.gram[:, -1, 0] ** 2 / sums.gram[:, 0, 0]
-    result = Solution.empty(rows.n_items, rows.n_features, rule, rows.device)
-    pending = torch.arange(rows.n_items, device=rows.device)
+    result = Solution.empty(len(centre), centre.shape[1] - 1, rule, centre.device)
+    pending = torch.arange(len(centre), device=centre.device)
     for number in range(_MOST_PASSES):
         own_rule, data_gram = rule.take(pending), sums.gram
         if own_rule.ridge is not None:  # as d more rows, each the root of the penalty in one column of X
             penalty_rows = basis[:, :, 1:-1] * own_rule.ridge.sqrt()[:, None, None]
             penalty = penalty_rows @ penalty_rows.mT
             sums = sums._replace(gram=data_gram + penalty, squares=sums.squares + _diagonal(penalty)[:, 1:])
-        step = kernels_for(rows.device).factor(sums, own_rule, basis[:, 1:, 1:] * noise[pending, None, :])
+        step = kernels_for(centre.device).factor(sums, own_rule, basis[:, 1:, 1:] * noise[pending, None, :])
         basis = _composed(step, basis)
         _, change, pivots = step.factor
 
@@ -129,6 +164,6 @@ def repair(rows: Rows, rule: Rule, device: torch.device) -> Solution:
         if not len(unsettled):
             break
         pending, basis, sums = pending[unsettled], basis[unsettled], taken(sums, unsettled)
-        gram = _gram(rows.take(pending), centre[pending], basis)
+        gram = rows.take(pending).gram(centre[pending], basis)
         sums = sums._replace(gram=gram, squares=_diagonal(gram)[:, 1:].contiguous())
     return result

@@ -34,7 +34,7 @@ def row_numbers(rows: Rows) -> Tensor:
     return positions if rows.index is None else rows.index[positions]
 
 
-def _alone(rows: Rows) -> Rows:
+def alone(rows: Rows) -> Rows:
     """The same items, over tensors that hold their rows and no others."""
     if rows.starts is None and rows.problems is None:
         return rows
@@ -72,7 +72,7 @@ def stage(rows: Rows, device: torch.device) -> Rows:
     if is_resident(rows, device):
         return rows
     rows = (
-        _alone(rows)
+        alone(rows)
         if rows.n_items
         else Rows(rows.x.new_empty(0, 0, rows.n_features), rows.y.new_empty(0, 0), None, 0)
     )
