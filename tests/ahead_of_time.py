@@ -4,7 +4,7 @@ Launches are caught on their way to the driver and specialised by Triton's own b
 the kernels that a GPU would get. Nothing runs, and outputs stay uninitialised. Run this file without
 TRITON_INTERPRET, to print one line for each kernel:
 
-    PYTHONPATH=. python tests/ahead_of_time.py 90 [part of a variant's name]
+    PYTHONPATH=. python tests/ahead_of_time.py 90 ["name of a variant" ...]
 """
 
 import json
@@ -62,10 +62,6 @@ def describe(built):
 if __name__ == "__main__":
     from variants import VARIANTS
 
-    capability, wanted = int(sys.argv[1]), sys.argv[2:] or [""]
-    for name, variant in VARIANTS.items():
-        if any(part in name for part in wanted):
-            for built in compile_launches(variant.call, capability):
-                print(
-                    json.dumps({"variant": name, "triton": triton.__version__} | describe(built)), flush=True
-                )
+    for name in sys.argv[2:] or VARIANTS:
+        for built in compile_launches(VARIANTS[name].call, int(sys.argv[1])):
+            print(json.dumps({"variant": name, "triton": triton.__version__} | describe(built)), flush=True)

@@ -9,7 +9,9 @@ How arguments reach a kernel:
 - A float is rounded to float32, unless its parameter is annotated `tl.float64`. Read that with
   `tl.full((), value, tl.float64)`, or the interpreter rounds it.
 
-The compiler evaluates the annotations of parameters and locals, and knows `tl.tuple` but not `tuple`.
+The compiler evaluates the annotations of parameters and locals, and knows `tl.tuple` but not `tuple`. A
+kernel's parameter may not be called `params`, `options` or `backend`, which Triton's binder uses itself.
+Under Triton 3.6 a named tuple inside a plain one loses its names.
 """
 
 from functools import cache

@@ -1,0 +1,66 @@
+"""Float64 moments of each item, in one pass over its rows (two when they are very wide)."""
+
+import torch
+
+from ..records import Sums, allocate
+from ..rows import Rows
+from . import plan
+from .launch import gpu_of, launch
+from .narrow_moments import narrow_moments
+from .reader import reader_of
+from .tiles import POISON, USED, mark_rows
+from .wide_moments import block_moments, panel_moments
+
+
+def _empty_sums(n_items: int, n_features: int, device: torch.device) -> Sums:
+    return Sums(
+        allocate((n_items, n_features + 1), device),
+        allocate((n_items, n_features + 2, n_features + 2), device),
+        allocate((n_items, n_features + 1), device),
+        allocate((n_items,), device, torch.int64),
+        allocate((n_items,), device, torch.bool),
+    )
+
+
+def wide_sums(rows: Rows, first: int, last: int) -> Sums:
+    """The moments of items `first:last` of wide rows."""
+    device, reader, n_items = rows.device, reader_of(rows), last - first
+    sums = _empty_sums(n_items, rows.n_features, device)
+    tiling = plan.wide(plan.shape_of(rows), gpu_of(device))
+    if isinstance(tiling, plan.Blocks):
+        launch(block_moments, n_items, device, reader, sums, first, *tiling[:-1], warps=tiling.warps)
+        return sums
+    marks = mark_rows(rows, first, last)
+    used, longest = marks & USED, marks.shape[1]
+    torch.sum(used, 1, out=sums.n_obs)
+    torch.any(marks >= POISON, 1, out=sums.poisoned)
+    first_used = torch.where(sums.n_obs > 0, used.argmax(1), longest)
+    arguments = (reader, sums, marks, first_used, first, longest, *tiling[:-1])
+    launch(panel_moments, n_items * tiling.n_pairs, device, *arguments, warps=tiling.warps)
+    return sums
+
+
+def moments(rows: Rows) -> Sums:
+    """The moments of each item, which has at most `piece_rows(rows)` rows."""
+    if rows.n_features > plan.WIDEST_NARROW:
+        return wide_sums(rows, 0, rows.n_items)
+    device, shape = rows.device, plan.shape_of(rows)
+    sums = _empty_sums(shape.n_items, shape.n_features, device)
+    n_programs, lanes, unroll = plan.narrow(shape, gpu_of(device))
+    launch(
+        narrow_moments,
+        n_programs,
+        device,
+        reader_of(rows),
+        sums,
+        shape.n_items,
+        shape.n_features,
+        lanes,
+        unroll,
+    )
+    return sums
+
+
+def piece_rows(rows: Rows) -> int:
+    """The longest item to give a kernel. Callers cut longer ones, so that the whole GPU has work."""
+    return plan.piece_rows(plan.shape_of(rows), gpu_of(rows.device))

@@ -1,0 +1,147 @@
+"""Launch shapes for the exact fits, as pure functions of the job's shape and the GPU."""
+
+from typing import NamedTuple
+
+from ..rows import Rows
+from .launch import WARP, Gpu
+
+WIDEST_NARROW = 8  # features whose moments fit one thread's registers
+LONGEST_SUM = 1024  # terms in one running sum
+SCRATCH_BYTES = 1 << 28
+
+_BUSY_WARPS = 16  # on each processor, to hide the latency of memory
+
+
+class Shape(NamedTuple):
+    """All that the planner knows of a job."""
+
+    n_items: int
+    n_features: int
+    longest: int
+    typical: int  # rows in an item
+    itemsize: int  # of x
+    ragged: bool
+    time_first: bool  # neighbours in y's memory belong to different items
+
+
+def shape_of(rows: Rows) -> Shape:
+    n_items, typical, ragged = rows.n_items, rows.longest, rows.starts is not None
+    if ragged:
+        n_positions = rows.y.numel() if rows.index is None else rows.index.numel()
+        typical = min(typical, n_positions // max(n_items, 1))
+    time_first = not ragged and rows.y.stride(-1) > 1 and 1 in rows.y.stride()
+    return Shape(n_items, rows.n_features, rows.longest, typical, rows.x.element_size(), ragged, time_first)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_above(n: int) -> int:
+    """The least power of two that is at least n."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def _clamp(n: int, least: int, most: int) -> int:
+    return max(least, min(n, most))
+
+
+class Narrow(NamedTuple):
+    n_programs: int  # of one warp
+    lanes: int  # threads for each item
+    unroll: int  # rows that each thread has in flight
+
+
+def narrow(shape: Shape, gpu: Gpu) -> Narrow:
+    """Few lanes spare the sums across them and the factorisations they repeat; many read in longer runs."""
+    d = shape.n_features
+    if shape.time_first or shape.typical <= 16:
+        lanes = 1
+    else:
+        lanes = max(4, power_above(shape.typical // (16 if d <= 3 else 32 if d <= 6 else 64)))
+    to_fill = power_above(gpu.n_processors * _BUSY_WARPS * WARP // 2 // max(shape.n_items, 1))
+    lanes = max(
+        lanes,
+        min(to_fill, power_above(shape.longest // 4)),
+        power_above(ceil_div(shape.longest, LONGEST_SUM)),
+    )
+    lanes = min(lanes, WARP)
+    row_bytes = (d + 1) * shape.itemsize
+    unroll = 8 if row_bytes <= 12 else 4 if row_bytes <= 32 else 2 if row_bytes <= 56 else 1
+    return Narrow(ceil_div(shape.n_items * lanes, WARP), lanes, unroll)
+
+
+class Blocks(NamedTuple):
+    widths: tuple[int, ...]  # of the blocks of columns
+    x_blocks: int  # how many of them hold features
+    y_block: int
+    rows: int  # in a tile
+    warps: int
+
+
+class Panels(NamedTuple):
+    count: int
+    width: int
+    rows: int
+    warps: int
+
+    @property
+    def n_pairs(self) -> int:
+        return self.count * (self.count + 1) // 2
+
+
+def wide(shape: Shape, gpu: Gpu) -> Blocks | Panels:
+    """One program an item while its triangle fits the registers, then one for each pair of panels."""
+    d, width = shape.n_features, shape.n_features + 2
+    if width <= 72:
+        whole, rest = divmod(width, 16)
+        widths = (16,) * whole + (() if rest == 0 else (8,) if rest <= 8 else (16,))
+        return Blocks(widths, ceil_div(d, 16), d // 16, 16, 1 if width <= 48 else 2)
+    panel, warps = (32, 1) if width <= 160 else (64, 4)
+    return Panels(ceil_div(width, panel), panel, 16, warps)
+
+
+class Factor(NamedTuple):
+    lanes: int  # threads for each item
+    depth: int  # columns for each thread
+    threads: int
+
+    @property
+    def items(self) -> int:
+        """In one program."""
+        return self.threads // self.lanes
+
+
+def wide_factor(n_features: int) -> Factor:
+    """Four columns a thread, so that small items share a warp and the work that all their lanes repeat."""
+    columns = max(power_above(n_features + 1), 8)
+    lanes = _clamp(columns // 4, 4, 512)
+    return Factor(lanes, columns // lanes, max(lanes, WARP))
+
+
+def items_in_scratch(n_features: int) -> int:
+    """How many items' matrices of d + 2 columns fit the scratch memory."""
+    return max(1, SCRATCH_BYTES // (8 * (n_features + 2) ** 2))
+
+
+def piece_rows(shape: Shape, gpu: Gpu) -> int:
+    """Items that one warp reads about as fast as they could be cut and merged stay whole."""
+    if shape.n_features <= WIDEST_NARROW:
+        whole, most, warps = 16 * LONGEST_SUM, 16 * LONGEST_SUM, 1
+    else:
+        tiling = wide(shape, gpu)
+        warps = tiling.warps * (tiling.n_pairs if isinstance(tiling, Panels) else 1)
+        whole, most = (
+            4096,
+            max(8192, 32 * shape.n_features),
+        )  # so the pieces' sums are small beside their rows
+    if shape.longest <= whole:
+        return whole
+    n_rows = max(shape.n_items * shape.typical, shape.longest)
+    return _clamp(power_above(n_rows * warps // (2 * gpu.n_processors * _BUSY_WARPS)), LONGEST_SUM, most)
+
+
+def row_splits(n_programs: int, longest: int, tile_rows: int, gpu: Gpu) -> int:
+    """Among how many programs to share each item's rows, where `n_programs` alone would not fill the GPU."""
+    wanted = 4 * gpu.n_processors * _BUSY_WARPS // max(n_programs, 1)
+    return _clamp(wanted, 1, ceil_div(longest, tile_rows))

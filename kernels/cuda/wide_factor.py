@@ -1,0 +1,230 @@
+"""The root-free Cholesky factorisation of any width: left-looking, a few rows at a time, through scratch.
+
+Finished row k holds row k of the inverse of L up to the diagonal, and L's column k times its pivot
+beyond, so one update of a later row serves both. A row is a tile (threads, DEPTH), and lane l of an
+item has its columns l, l + LANES and so on. All that belongs to a whole item is repeated in its lanes.
+"""
+
+import triton
+import triton.language as tl
+
+from ..records import Solution, Sums
+from .lanes import lane_items, lane_sum
+from .rank import (
+    RuleView,
+    Totals,
+    column_of,
+    column_scales,
+    conclude,
+    judge_pivot,
+    matrix_entry,
+    or_nan,
+    store_outcome,
+    totals_of,
+)
+
+_STEP = tl.constexpr(4)  # rows that share each load of a finished row
+
+
+@triton.jit
+def _row_sum(tile: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    return lane_sum(tl.sum(tile, 1), LANES)[:, None]
+
+
+@triton.jit
+def _column_at(sums: Sums, totals: Totals, slot: tl.tensor, width: tl.tensor, j: tl.tensor) -> tl.tuple:
+    """Column j of x and y. One before the first or past the last repeats the nearest."""
+    j = tl.minimum(tl.maximum(j, 0), width - 1)
+    first = tl.load(sums.gram + slot * (width + 1) * (width + 1) + (j + 1))
+    return column_of(totals, tl.load(sums.shift + slot * width + j), first)
+
+
+@triton.jit
+def _start_rows(
+    sums: Sums,
+    rule: RuleView,
+    totals: Totals,
+    slot: tl.tensor,
+    width: tl.tensor,
+    c: tl.tensor,
+    columns: tl.tuple,
+    top: tl.tensor,
+) -> tuple[tl.tuple, tl.tuple]:
+    """The rows from `top`, right of their diagonal block, and the lower triangle of that block."""
+    gram = sums.gram + slot * (width + 1) * (width + 1) + (width + 2)
+    beyond = (c >= top + _STEP) & (c < width)
+    own: tl.tuple = ()
+    rows: tl.tuple = ()
+    block: tl.tuple = ()
+    for t in tl.static_range(_STEP):
+        own += (_column_at(sums, totals, slot, width, top + t),)
+        source = gram + tl.maximum(top + t, 0) * (width + 1)
+        products = tl.load(source + c, mask=beyond, other=0.0)
+        rows += (tl.where(beyond, matrix_entry(rule, totals, products, own[t], columns), 0.0),)
+        entries: tl.tuple = ()
+        for s in tl.static_range(t + 1):
+            entries += (matrix_entry(rule, totals, tl.load(source + tl.maximum(top + s, 0)), own[t], own[s]),)
+        block += (entries,)
+    return rows, block
+
+
+@triton.jit
+def _subtract(
+    rows: tl.tuple, block: tl.tuple, finished: tl.tensor, above: tl.tuple, reciprocal: tl.tensor
+) -> tuple[tl.tuple, tl.tuple]:
+    """Take a finished row out of `rows` and their `block`. `above` is its part in the block's columns."""
+    new_rows: tl.tuple = ()
+    new_block: tl.tuple = ()
+    for t in tl.static_range(len(rows)):
+        multiplier = above[t] * reciprocal
+        new_rows += (rows[t] - multiplier * finished,)
+        entries: tl.tuple = ()
+        for s in tl.static_range(t + 1):
+            entries += (block[t][s] - multiplier * above[s],)
+        new_block += (entries,)
+    return new_rows, new_block
+
+
+@triton.jit
+def _subtract_first(
+    rows: tl.tuple, block: tl.tuple, finished: tl.tensor, kept: tl.tensor, reciprocal: tl.tensor
+) -> tuple[tl.tuple, tl.tuple]:
+    """The same for the block's own first row, once it is finished. Returns the other rows."""
+    above: tl.tuple = ()
+    rest: tl.tuple = ()
+    for t in tl.static_range(1, len(rows)):
+        above += (tl.where(kept, block[t][0], 0.0),)
+        rest += (block[t][1:],)
+    return _subtract(rows[1:], rest, finished, above, reciprocal)
+
+
+@triton.jit
+def _carried_rounding(
+    rounding: tl.tensor, place: tl.tensor, inverse: tl.tensor, c: tl.tensor, j: tl.tensor, width: tl.tensor
+) -> tl.tensor:
+    """Row j of the inverse times a repair pass's `rounding`. It passes through `place`, its own scratch."""
+    tl.store(place + c, inverse, mask=c <= j)
+    tl.debug_barrier()
+    carried = tl.full(inverse.shape, 0.0, tl.float64)
+    for i in range(j + 1):
+        carried += tl.load(place + i) * tl.load(rounding + i * width + c, mask=c <= i, other=0.0)
+    tl.debug_barrier()
+    return carried
+
+
+@triton.jit
+def _store_basis_row(
+    out: Solution,
+    item: tl.tensor,
+    writes: tl.tensor,
+    c: tl.tensor,
+    width: tl.tensor,
+    j: tl.tensor,
+    inverse: tl.tensor,
+    pivot: tl.tensor,
+) -> None:
+    """The row of feature j, or of the constant if j is -1, by all lanes. `inverse` is zero past column j."""
+    place = item * (width + 1) + (j + 1)
+    tl.store(out.basis + place * (width + 1) + 1 + c, inverse, mask=writes & (c < width))
+    tl.store(out.basis + place * (width + 1) + c, tl.where(j < 0, 1.0, 0.0), mask=writes & (c == 0))
+    tl.store(out.pivots + place + c, pivot, mask=writes & (c == 0))
+
+
+@triton.jit(do_not_specialize=["origin", "first", "last", "width"])
+def wide_factor(
+    sums: Sums,
+    rule: RuleView,
+    out: Solution,
+    scratch: tl.tensor,
+    origin: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    width: tl.tensor,
+    LANES: tl.constexpr,
+    DEPTH: tl.constexpr,
+    THREADS: tl.constexpr,
+) -> None:
+    """Solve items `first:last`. Item `origin` has the first slot of `sums`, and `width` is d + 1.
+
+    `scratch` has `width` rows for each item of each program. Each ends with the reciprocal of its pivot.
+    """
+    place, lane = lane_items(tl.program_id(0), LANES, THREADS)
+    place, lane = place[:, None], lane[:, None]
+    live, item = first + place < last, tl.minimum(first + place, last - 1)
+    slot, pitch, n_features = item - origin, width + 1, width - 1
+    c = lane + LANES * tl.arange(0, DEPTH)[None, :]
+    scratch += place * width * pitch
+
+    gram, inside = sums.gram + slot * pitch * pitch, tl.minimum(c, n_features)
+    poisoned = tl.load(sums.poisoned + slot) != 0
+    totals = totals_of(rule, item, live, tl.load(gram), tl.load(sums.n_obs + slot), poisoned)
+    columns = _column_at(sums, totals, slot, width, c)
+    means = columns[2]
+    noises, sizes, out_of_range = column_scales(
+        rule,
+        totals,
+        tl.load(sums.shift + slot * width + inside),
+        columns,
+        tl.load(gram + (inside + 1) * (pitch + 1)),
+        tl.load(sums.squares + slot * width + inside),
+        tl.load(gram + width * pitch + (inside + 1)),
+    )
+    flagged = _row_sum(out_of_range.to(tl.int32), LANES) > 0
+    has_intercept = tl.cast(rule.intercept, tl.int32)
+    rank = tl.full(item.shape, 0, tl.int32) + has_intercept
+    inverse = tl.full(c.shape, 0.0, tl.float64)
+    if out.basis is not None:
+        constant = tl.where(rule.intercept, totals.weight, 0.0)
+        _store_basis_row(out, item, live, c, width, tl.full((), -1, tl.int32), inverse, constant)
+        centre = tl.where(constant != 0, means, 0.0)
+        tl.store(out.centre + item * width + c, centre, mask=live & (c < width))
+
+    # The steps end on y's row, so the first may begin with rows that do not exist.
+    left, tol, scale, tss = totals.weight, totals.weight, totals.weight, totals.weight
+    for top in range(width - (width + _STEP - 1) // _STEP * _STEP, width, _STEP):
+        rows, block = _start_rows(sums, rule, totals, slot, width, c, columns, top)
+        tss = block[_STEP - 1][_STEP - 1]
+        beyond = (c >= top + _STEP) & (c < width)
+        for k in tl.range(top, loop_unroll_factor=2):
+            source = scratch + k * pitch
+            above: tl.tuple = ()
+            for t in tl.static_range(_STEP):
+                above += (tl.load(source + (top + t)),)
+            finished = tl.load(source + c, mask=(c <= k) | beyond, other=0.0)
+            rows, block = _subtract(rows, block, finished, above, tl.load(source + width))
+        for t in tl.static_range(_STEP):
+            j = tl.cast(top, tl.int32) + t
+            row, left = tl.where(c == j, 1.0, rows[0]), block[0][0]
+            inverse, own = tl.where(c <= j, row, 0.0), scratch + j * pitch
+            if rule.rounding is None:
+                noise = _row_sum(tl.where(c <= j, tl.abs(row) * noises, 0.0), LANES)
+            else:
+                carried = _carried_rounding(rule.rounding + item * width * width, own, inverse, c, j, width)
+                noise = _row_sum(tl.abs(carried), LANES)
+            tol, scale = noise * noise, _row_sum(tl.where(c <= j, row * row * sizes, 0.0), LANES)
+            pivot, kept, doubtful = judge_pivot(rule, totals, left, tol, scale, rank)
+            feature = (item * 0 + j >= 0) & (item * 0 + j < n_features)
+            kept &= feature
+            flagged |= doubtful & feature
+            rank += kept.to(tl.int32)
+            row, reciprocal = tl.where(kept, row, 0.0), tl.where(kept, 1.0 / pivot, 0.0)
+            tl.store(own + c, row, mask=feature & (c < width))
+            tl.store(own + width, reciprocal, mask=feature & (lane == 0))
+            if out.basis is not None:
+                _store_basis_row(out, item, live & feature, c, width, j, inverse, tl.where(kept, pivot, 0.0))
+            if t < _STEP - 1:
+                rows, block = _subtract_first(rows, block, row, kept, reciprocal)
+        tl.debug_barrier()
+
+    coef = tl.where(c < n_features, 0.0 - inverse, 0.0)
+    target = (left, tol, scale, tss, _row_sum(tl.where(c == n_features, sizes, 0.0), LANES))
+    n_params = n_features + has_intercept
+    outcome = conclude(rule, totals, target, _row_sum(coef * coef, LANES), rank, flagged, n_params)
+    store_outcome(out, item, live & (lane == 0), totals, outcome)
+    intercept = _row_sum(tl.where(c < width, inverse * means, 0.0), LANES)
+    params = out.params + item * n_params
+    tl.store(params, or_nan(outcome[1], intercept), mask=live & (lane == 0) & rule.intercept)
+    known = tl.load(scratch + c * pitch + width, mask=c < n_features, other=0.0) > 0
+    tl.store(params + has_intercept + c, or_nan(outcome[1] & known, coef), mask=live & (c < n_features))
+    if out.basis is not None:
+        _store_basis_row(out, item, live, c, width, n_features, inverse, outcome[5])

@@ -1,0 +1,103 @@
+"""The launches that test_compile.py compiles ahead of time: one line for each.
+
+A variant calls a back-end function on host tensors. No kernel runs, so values do not matter and outputs
+are never filled in; shapes, strides and types choose the kernel. Between them the variants pair each
+kernel with each layout and type, at the widths where its shape changes.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from gpureg.kernels import cuda
+from gpureg.kernels.records import Rule
+from gpureg.kernels.rows import Rows
+
+F32, F64 = torch.float32, torch.float64
+
+
+class Variant(NamedTuple):
+    call: Callable[[], object]
+    may_spill: bool = False  # only beyond 32 features
+    everywhere: bool = False  # for every GPU under both Tritons, instead of one GPU under each
+
+
+def empty(*shape, dtype=F64):
+    """Untouched pages take no memory, so shapes can be the real ones."""
+    return torch.empty(shape, dtype=dtype)
+
+
+def dense(batch, n, d, dtype=F32, weighted=False):
+    y = empty(batch, n, dtype=dtype)
+    return Rows(empty(batch, n, d, dtype=dtype), y, y if weighted else None, n)
+
+
+def time_first(batch, n, d, dtype=F32):
+    return Rows(empty(n, d, dtype=dtype).expand(batch, n, d), empty(n, batch, dtype=dtype).T, None, n)
+
+
+def strided(batch, n, d):
+    """Column-major X shared by three targets, chosen problems, weights and mixed types."""
+    x, weights = empty(batch, 1, d, n, dtype=F32).mT.expand(batch, 3, n, d), empty(n).expand(batch, 3, n)
+    return Rows(x, empty(batch, 3, n), weights, n, problems=empty(batch, dtype=torch.int64))
+
+
+def groups(count, typical, d, dtype=F64, weighted=False, shuffled=True):
+    y, ends = empty(count * typical, dtype=dtype), empty(count, dtype=torch.int64)
+    index = empty(len(y), dtype=torch.int64) if shuffled else None
+    return Rows(
+        empty(len(y), d, dtype=dtype), y, y if weighted else None, 8 * typical, True, None, ends, ends, index
+    )
+
+
+def _rule(rows, full):
+    ridge = empty(rows.n_items) if full else None
+    return Rule(True, 2.0**-23, False, 3 * full, ridge, keep_factor=full)
+
+
+def solve(rows, full=False):
+    cuda.solve(rows, _rule(rows, full))
+
+
+def factor(rows, repairing=False):
+    width = rows.n_features + 1
+    cuda.factor(
+        cuda.moments(rows), _rule(rows, True), empty(rows.n_items, width, width) if repairing else None
+    )
+
+
+def project(rows):
+    width = rows.n_features + 2
+    cuda.project(rows, empty(rows.n_items, width - 1), empty(rows.n_items, width, width))
+    cuda.residuals(rows, empty(rows.n_items, width - 1), empty(*rows.y.shape, dtype=rows.y.dtype))
+
+
+def cross(rows):
+    cuda.cross(rows, empty(rows.longest, rows.n_features + 1), empty(rows.longest), True)
+
+
+VARIANTS = {
+    "solve d0": Variant(lambda: solve(dense(100_000, 8, 0))),
+    "solve d1 time first": Variant(lambda: solve(time_first(100_000, 300, 1))),
+    "solve d2": Variant(lambda: solve(dense(100_000, 32, 2)), everywhere=True),
+    "solve d3 groups": Variant(lambda: solve(groups(50_000, 80, 3))),
+    "solve d5 float64": Variant(lambda: solve(dense(10_000, 252, 5, F64))),
+    "solve d8": Variant(lambda: solve(dense(10_000, 256, 8))),
+    "solve d8 weighted groups": Variant(lambda: solve(groups(100, 80, 8, weighted=True), full=True)),
+    "solve d9 strided": Variant(lambda: solve(strided(100, 50, 9), full=True)),
+    "solve d16": Variant(lambda: solve(dense(100, 1024, 16)), everywhere=True),
+    "solve d27 weighted groups": Variant(lambda: solve(groups(100, 80, 27, weighted=True))),
+    "solve d32": Variant(lambda: solve(dense(100, 1024, 32))),
+    "solve d64": Variant(lambda: solve(dense(10, 2048, 64)), may_spill=True),
+    "solve d97 time first": Variant(lambda: solve(time_first(100, 288, 97)), may_spill=True),
+    "solve d256 groups": Variant(lambda: solve(groups(2, 512, 256, weighted=True)), may_spill=True),
+    "factor d7 strided": Variant(lambda: factor(strided(100, 50, 7))),
+    "factor d2 repair": Variant(lambda: factor(groups(100, 80, 2, F32, shuffled=False), repairing=True)),
+    "project d8": Variant(lambda: project(dense(100, 256, 8))),
+    "project d3 groups": Variant(lambda: project(groups(100, 80, 3, weighted=True))),
+    "project d20 strided": Variant(lambda: project(strided(100, 50, 20))),
+    "project d64 groups": Variant(lambda: project(groups(10, 80, 64, F32)), may_spill=True),
+    "cross d8 time first": Variant(lambda: cross(time_first(10_000, 500, 8))),
+    "cross d20": Variant(lambda: cross(dense(100, 500, 20, F64))),
+}
