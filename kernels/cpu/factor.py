@@ -26,6 +26,7 @@ from .simd import (
     advance,
     fma,
     gather,
+    keep_loops,
     lane,
     load,
     pointer,
@@ -65,6 +66,7 @@ class _Work(NamedTuple):
 
 @inline
 def _dot(left: Pointer, right: Pointer, count: int, zero: Vector) -> Vector:
+    keep_loops()
     lanes, done, even, odd = width_of(zero), 0, zero, zero
     if lanes == 1:  # one wide item: its vectors run along the row instead
         wide = splat(0.0, 8)
@@ -91,6 +93,7 @@ def _centre(
     sums: SumsView, slot: int, step: int, columns: int, rule: RuleView, ridge: Vector, work: _Work
 ) -> tuple[Vector, Mask]:
     """Fill `work` from the sums. Returns the total weight, and the lanes whose squares are out of range."""
+    keep_loops()
     lanes, pitch = width_of(ridge), sums.pitch
     gram, apart = advance(pointer(sums.gram, 0.0), slot * pitch * pitch), step * pitch * pitch
     weight = gather(gram, 0, apart, ridge)
@@ -128,6 +131,7 @@ def _centre(
 @inline
 def _invert_row(j: int, columns: int, work: _Work, zero: Vector) -> tuple[Vector, Vector]:
     """Find row j of the inverse of L. Returns the pivot's rounding `tol` and its error scale N."""
+    keep_loops()
     lanes = width_of(zero)
     store(work.inverse, (j * columns + j) * lanes, zero + 1.0)
     noise, size = load(work.noise, j * lanes, zero), load(work.size, j * lanes, zero)
@@ -150,6 +154,7 @@ def _carried_rounding(
     rounding: Pointer, step: int, j: int, columns: int, work: _Work, zero: Vector
 ) -> Vector:
     """`tol` in a repair pass, whose columns are combinations of the user's."""
+    keep_loops()
     noise = zero
     for k in range(j + 1):
         entry = zero
@@ -169,6 +174,7 @@ def _scatter(target: Pointer, offset: int, stride: int, values: Vector) -> None:
 @inline
 def _store_factor(out: Solution, item: int, step: int, columns: int, weight: Vector, work: _Work) -> None:
     """`weight` is zero without an intercept."""
+    keep_loops()
     lanes, width = width_of(weight), columns + 1
     for k in range(lanes if step else 1):
         centre = advance(pointer(out.centre, 0.0), (item + k) * columns)
@@ -196,6 +202,7 @@ def _fill_solution(
     scratch: int,
     lanes_like: tuple[int, ...],
 ) -> None:
+    keep_loops()
     zero = splat(0.0, lanes_like)
     lanes, columns, n_params = width_of(zero), n_features + 1, n_features + rule.intercept
     row, matrix = columns * lanes, columns * columns * lanes

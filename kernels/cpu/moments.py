@@ -22,7 +22,21 @@ from .reader import (
     read_weighted_tile,
     reader_of,
 )
-from .simd import Pointer, Vector, advance, fma, load, pointer, splat, store, totals
+from .simd import (
+    Pointer,
+    Vector,
+    address_of,
+    advance,
+    fma,
+    keep_loops,
+    load,
+    pointer,
+    prefetch,
+    splat,
+    store,
+    totals,
+)
+from .transpose import with_targets_in_rows
 
 
 class SumsView(NamedTuple):
@@ -39,6 +53,13 @@ class SumsView(NamedTuple):
     def of(sums: Sums) -> "SumsView":
         shift, gram, squares, n_obs, poisoned = map(address, sums)
         return SumsView(shift, gram, squares, n_obs, poisoned, sums.gram.shape[-1])
+
+
+class _Ahead(NamedTuple):
+    """The next tile's features. The products ask for them bit by bit, so that memory is never idle."""
+
+    bytes: Pointer
+    pace: int  # sixteenths of a byte, for each row of each block of products
 
 
 def gram_pitch(n_features: int) -> int:
@@ -63,10 +84,14 @@ def _add(gram: Pointer, place: int, sums: Vector, fresh: bool) -> None:
 
 
 @inline
-def _add_diagonal_block(columns: Pointer, count: int, gram: Pointer, pitch: int, fresh: bool) -> None:
+def _add_diagonal_block(
+    columns: Pointer, count: int, gram: Pointer, pitch: int, fresh: bool, ahead: _Ahead
+) -> None:
     """Four columns against each other."""
+    keep_loops()
     aa = ba = bb = ca = cb = cc = da = db = dc = dd = zero = splat(0.0, BLOCK)
     for t in range(0, count, BLOCK):
+        prefetch(ahead.bytes, t * ahead.pace >> 4)
         a, b = load(columns, t, zero), load(columns, PITCH + t, zero)
         c, d = load(columns, 2 * PITCH + t, zero), load(columns, 3 * PITCH + t, zero)
         aa, ba, bb, ca, cb = fma(a, a, aa), fma(b, a, ba), fma(b, b, bb), fma(c, a, ca), fma(c, b, cb)
@@ -78,10 +103,14 @@ def _add_diagonal_block(columns: Pointer, count: int, gram: Pointer, pitch: int,
 
 
 @inline
-def _add_block(pair: Pointer, columns: Pointer, count: int, gram: Pointer, pitch: int, fresh: bool) -> None:
+def _add_block(
+    pair: Pointer, columns: Pointer, count: int, gram: Pointer, pitch: int, fresh: bool, ahead: _Ahead
+) -> None:
     """Two columns against four earlier ones."""
+    keep_loops()
     ua = ub = uc = ud = va = vb = vc = vd = zero = splat(0.0, BLOCK)
     for t in range(0, count, BLOCK):
+        prefetch(ahead.bytes, t * ahead.pace >> 4)
         u, v = load(pair, t, zero), load(pair, PITCH + t, zero)
         a, b = load(columns, t, zero), load(columns, PITCH + t, zero)
         c, d = load(columns, 2 * PITCH + t, zero), load(columns, 3 * PITCH + t, zero)
@@ -92,31 +121,48 @@ def _add_block(pair: Pointer, columns: Pointer, count: int, gram: Pointer, pitch
 
 
 @inline
-def add_gram(tile: Pointer, count: int, width: int, gram: Pointer, pitch: int, fresh: bool) -> None:
+def _add_gram(
+    tile: Pointer, count: int, width: int, gram: Pointer, pitch: int, fresh: bool, ahead: _Ahead
+) -> None:
     """Add the products of a tile's columns to the lower triangle of `gram`, or replace it if `fresh`."""
+    keep_loops()
+    share = count * ahead.pace >> 4
     for j in range(0, width, BLOCK):
         columns = advance(tile, j * PITCH)
-        _add_diagonal_block(columns, count, advance(gram, j * pitch + j), pitch, fresh)
+        _add_diagonal_block(columns, count, advance(gram, j * pitch + j), pitch, fresh, ahead)
+        ahead = _Ahead(advance(ahead.bytes, share), ahead.pace)
         for i in range(j + BLOCK, width, 2):
-            _add_block(advance(tile, i * PITCH), columns, count, advance(gram, i * pitch + j), pitch, fresh)
+            _add_block(
+                advance(tile, i * PITCH), columns, count, advance(gram, i * pitch + j), pitch, fresh, ahead
+            )
+            ahead = _Ahead(advance(ahead.bytes, share), ahead.pace)
 
 
 @kernel
 def _fill_sums(reader: Reader, first: int, last: int, sums: SumsView, origin: int, scratch: int) -> None:
+    keep_loops()
     width, pitch = reader.n_features + 2, sums.pitch
     tile = pointer(scratch, 0.0)
     for place in range(width * PITCH, pitch * PITCH):  # stray denormals in the padding would be slow
         tile[place] = 0.0
+    n_blocks = 0
+    for j in range(0, width, BLOCK):
+        n_blocks += 1 + max(0, width - j - BLOCK + 1) // 2
+    row_bytes = address_of(advance(pointer(0, reader.x_like), reader.x_row))
+    streaming = reader.x_column == 1 and reader.x_row <= 2 * reader.n_features and not reader.row_index
+    pace = -(-16 * row_bytes // n_blocks) if streaming else 0
+    run = TILE_ROWS // 2 if 12 < width <= 32 else TILE_ROWS  # the shorter tile fits the first cache
     for item in range(first, last):
         span, slot = locate(reader, item), item - origin
         shift = advance(pointer(sums.shift, 0.0), slot * (width - 1))
         gram = advance(pointer(sums.gram, 0.0), slot * pitch * pitch)
         read_first_used(reader, span, shift)
         n_obs = 0
-        for position in range(span.start, max(span.stop, span.start + 1), TILE_ROWS):
-            count = min(TILE_ROWS, span.stop - position)
+        for position in range(span.start, max(span.stop, span.start + 1), run):
+            count = min(run, span.stop - position)
             n_obs += read_weighted_tile(reader, span, position, count, shift, tile)
-            add_gram(tile, count, width, gram, pitch, position == span.start)
+            ahead = _Ahead(pointer(address_of(span.x) + (position + count) * row_bytes, np.int8(0)), pace)
+            _add_gram(tile, count, width, gram, pitch, position == span.start, ahead)
         trace = gram[0]
         for column in range(1, width):
             square = gram[column * (pitch + 1)]
@@ -129,7 +175,8 @@ def _fill_sums(reader: Reader, first: int, last: int, sums: SumsView, origin: in
 def fill_sums(reader: Reader, first: int, last: int, sums: SumsView, origin: int) -> None:
     """Take the moments of items `first:last`. Item `origin` has the first slot of `sums`."""
     tile = new_tile(sums.pitch)
-    _fill_sums(reader, first, last, sums, origin, address(tile))
+    for own_reader, start, stop in with_targets_in_rows(reader, first, last):
+        _fill_sums(own_reader, start, stop, sums, origin, address(tile))
 
 
 def moments_cost(rows: Rows) -> float:

@@ -12,9 +12,28 @@ import torch
 
 from ..rows import Rows
 from .launch import address, inline
-from .simd import Pointer, Vector, advance, any_lane, load, pack, pointer, splat, sqrt, store, total, where
+from .simd import (
+    Mask,
+    Pointer,
+    Vector,
+    advance,
+    any_lane,
+    gather,
+    keep_loops,
+    load,
+    load_transposed,
+    pack,
+    pointer,
+    prefetch,
+    splat,
+    sqrt,
+    store,
+    total,
+    where,
+)
 
 BLOCK = 4  # rows in a vector
+_TWO_BLOCKS = 2 * BLOCK  # the shortest loops take two at a time; a column has room for that
 TILE_ROWS = 256
 PITCH = TILE_ROWS + 8  # keeps columns in different cache sets
 
@@ -42,6 +61,7 @@ class Reader(NamedTuple):
     stops: int
     row_index: int
     levels: np.ndarray  # (levels, 4), from `Rows.levels`
+    y_by_item: bool = False  # y is a copy with the rows of item i at `i * n_rows`
 
 
 class Span(NamedTuple):
@@ -74,6 +94,7 @@ def new_tile(n_columns: int) -> torch.Tensor:
 
 @inline
 def locate(reader: Reader, item: int) -> Span:
+    keep_loops()
     levels = reader.levels
     outermost = levels.shape[0] - 1
     problem = pointer(reader.problems, 0)[item] if reader.problems else item
@@ -90,7 +111,7 @@ def locate(reader: Reader, item: int) -> Span:
         weights += place * levels[level, 3]
     return Span(
         advance(pointer(reader.x, reader.x_like), x),
-        advance(pointer(reader.y, reader.y_like), y),
+        advance(pointer(reader.y, reader.y_like), item * reader.n_rows if reader.y_by_item else y),
         advance(pointer(reader.weights, reader.weight_like), weights),
         pointer(reader.starts, 0)[item] if reader.starts else 0,
         pointer(reader.stops, 0)[item] if reader.stops else reader.n_rows,
@@ -106,6 +127,7 @@ def row_at(reader: Reader, position: int) -> int:
 @inline
 def read_row(reader: Reader, span: Span, position: int, values: Pointer) -> float:
     """Copy one row's x and y into `values`. Returns its weight, or 0 if it is not used."""
+    keep_loops()
     row = row_at(reader, position)
     value = span.y[row * reader.y_row]
     values[reader.n_features] = value
@@ -121,6 +143,7 @@ def read_row(reader: Reader, span: Span, position: int, values: Pointer) -> floa
 @inline
 def read_first_used(reader: Reader, span: Span, values: Pointer) -> None:
     """Copy the first used row into `values`, or zeros if there is none."""
+    keep_loops()
     for position in range(span.start, span.stop):
         if read_row(reader, span, position, values) != 0:
             return
@@ -131,6 +154,7 @@ def read_first_used(reader: Reader, span: Span, values: Pointer) -> None:
 @inline
 def is_poisoned(reader: Reader, span: Span, values: Pointer) -> bool:
     """The slow and exact test, for items whose sums came out non-finite. `values` is scratch for a row."""
+    keep_loops()
     for position in range(span.start, span.stop):
         weight = read_row(reader, span, position, values)
         if weight == 0:
@@ -147,51 +171,6 @@ def is_poisoned(reader: Reader, span: Span, values: Pointer) -> bool:
 
 
 @inline
-def _fetch(source: Pointer, rows: tuple[int, ...], stride: int, like: Vector) -> Vector:
-    a, b, c, d = rows
-    return pack((source[a * stride], source[b * stride], source[c * stride], source[d * stride]), like)
-
-
-@inline
-def _copy_block(reader: Reader, span: Span, rows: tuple[int, ...], shift: Pointer, block: Pointer) -> Vector:
-    """Copy four rows less the shift, with their weights in column 0. Returns the mask of NaN rows."""
-    zero = splat(0.0, BLOCK)
-    value = _fetch(span.y, rows, reader.y_row, zero)
-    gaps = value != value
-    store(block, (reader.n_features + 1) * PITCH, value - shift[reader.n_features])
-    source, target = span.x, block
-    for column in range(reader.n_features):
-        value = _fetch(source, rows, reader.x_row, zero)
-        gaps |= value != value
-        source, target = advance(source, reader.x_column), advance(target, PITCH)
-        store(target, 0, value - shift[column])
-    return gaps
-
-
-@inline
-def read_tile(reader: Reader, span: Span, first: int, count: int, shift: Pointer, tile: Pointer) -> bool:
-    """Copy `count` rows from position `first`, less `shift`, gaps and all. Returns whether any holds a NaN.
-
-    Column 0 is 1, or NaN in a row with a NaN. The last row repeats to fill the last block.
-    """
-    zero = splat(0.0, BLOCK)
-    any_gaps = zero != zero
-    plain = 0 if reader.row_index else count - count % BLOCK
-    for t in range(0, plain, BLOCK):
-        row = first + t
-        gaps = _copy_block(reader, span, (row, row + 1, row + 2, row + 3), shift, advance(tile, t))
-        store(tile, t, where(gaps, math.nan, 1.0))
-        any_gaps |= gaps
-    for t in range(plain, count, BLOCK):
-        gaps = _copy_block(
-            reader, span, _block_rows(reader, first + t, first + count), shift, advance(tile, t)
-        )
-        store(tile, t, where(gaps, math.nan, 1.0))
-        any_gaps |= gaps
-    return any_lane(any_gaps)
-
-
-@inline
 def _block_rows(reader: Reader, position: int, stop: int) -> tuple[int, ...]:
     last = stop - 1
     return (
@@ -203,6 +182,105 @@ def _block_rows(reader: Reader, position: int, stop: int) -> tuple[int, ...]:
 
 
 @inline
+def _fetch(source: Pointer, rows: tuple[int, ...], stride: int, like: Vector) -> Vector:
+    a, b, c, d = rows
+    return pack((source[a * stride], source[b * stride], source[c * stride], source[d * stride]), like)
+
+
+@inline
+def _copy_column(source: Pointer, stride: int, count: int, shift: float, target: Pointer) -> Mask:
+    """Copy whole blocks of one column, less the shift. Like the next two, it returns the lanes that met NaN."""
+    keep_loops()
+    zero = splat(0.0, BLOCK)
+    gaps = zero != zero
+    if stride == 1:
+        for t in range(0, count, BLOCK):
+            value = load(source, t, zero)
+            gaps |= value != value
+            store(target, t, value - shift)
+    else:
+        for t in range(0, count, BLOCK):
+            value = gather(source, t * stride, stride, zero)
+            gaps |= value != value
+            store(target, t, value - shift)
+    return gaps
+
+
+@inline
+def _copy_panel(source: Pointer, stride: int, count: int, shift: Pointer, target: Pointer) -> Mask:
+    """Copy whole blocks of four columns that lie side by side."""
+    keep_loops()
+    zero = splat(0.0, BLOCK)
+    gaps = zero != zero
+    shift_a, shift_b, shift_c, shift_d = shift[0], shift[1], shift[2], shift[3]
+    for t in range(0, count, BLOCK):
+        a, b, c, d = load_transposed(source, t * stride, stride, zero)
+        gaps |= ((a != a) | (b != b)) | ((c != c) | (d != d))
+        store(target, t, a - shift_a)
+        store(target, PITCH + t, b - shift_b)
+        store(target, 2 * PITCH + t, c - shift_c)
+        store(target, 3 * PITCH + t, d - shift_d)
+    return gaps
+
+
+@inline
+def _copy_features(reader: Reader, x: Pointer, count: int, shift: Pointer, target: Pointer) -> Mask:
+    """Copy whole blocks of every feature."""
+    keep_loops()
+    zero, n_features = splat(0.0, BLOCK), reader.n_features
+    gaps = zero != zero
+    # A last panel may overlap the one before, which is quicker than two single columns.
+    in_panels = n_features - (n_features % BLOCK == 1) if reader.x_column == 1 and n_features >= BLOCK else 0
+    run = TILE_ROWS if n_features <= 16 else 32  # rows that stay in the first cache for all their columns
+    for first in range(0, count, run):
+        source, length = advance(x, first * reader.x_row), min(run, count - first)
+        for start in range(0, in_panels, BLOCK):
+            column = min(start, n_features - BLOCK)
+            panel = advance(target, column * PITCH + first)
+            gaps |= _copy_panel(advance(source, column), reader.x_row, length, advance(shift, column), panel)
+        for column in range(in_panels, n_features):
+            values, copy = advance(source, column * reader.x_column), advance(target, column * PITCH + first)
+            gaps |= _copy_column(values, reader.x_row, length, shift[column], copy)
+    return gaps
+
+
+@inline
+def read_tile(reader: Reader, span: Span, first: int, count: int, shift: Pointer, tile: Pointer) -> bool:
+    """Copy `count` rows from position `first`, less `shift`, gaps and all. Returns whether any holds a NaN.
+
+    Column 0 is 1, or NaN in a row with a NaN. The last row repeats to fill the last block.
+    """
+    keep_loops()
+    zero, n_features = splat(0.0, BLOCK), reader.n_features
+    targets, y_shift = advance(tile, (n_features + 1) * PITCH), shift[n_features]
+    plain = 0 if reader.row_index else count - count % BLOCK
+    x_gaps = _copy_features(reader, advance(span.x, first * reader.x_row), plain, shift, advance(tile, PITCH))
+    y_gaps = _copy_column(advance(span.y, first * reader.y_row), reader.y_row, plain, y_shift, targets)
+    if reader.row_index:  # scattered rows: have all their cache misses under way at once
+        for position in range(first, first + count):
+            prefetch(span.x, row_at(reader, position) * reader.x_row)
+            prefetch(span.y, row_at(reader, position) * reader.y_row)
+    for t in range(plain, count, BLOCK):
+        rows = _block_rows(reader, first + t, first + count)
+        value = _fetch(span.y, rows, reader.y_row, zero)
+        y_gaps |= value != value
+        store(targets, t, value - y_shift)
+        for column in range(n_features):
+            value = _fetch(advance(span.x, column * reader.x_column), rows, reader.x_row, zero)
+            x_gaps |= value != value
+            store(tile, (column + 1) * PITCH + t, value - shift[column])
+    pair = splat(0.0, _TWO_BLOCKS)
+    for t in range(0, count, _TWO_BLOCKS):
+        value = load(targets, t, pair)
+        store(tile, t, where(value == value, 1.0, math.nan))
+    for column in range(1, n_features + 1 if any_lane(x_gaps) else 0):
+        for t in range(0, count, _TWO_BLOCKS):
+            value = load(tile, column * PITCH + t, pair)
+            store(tile, t, where(value == value, load(tile, t, pair), math.nan))
+    return any_lane(x_gaps | y_gaps)
+
+
+@inline
 def read_weighted_tile(
     reader: Reader, span: Span, first: int, count: int, shift: Pointer, tile: Pointer
 ) -> int:
@@ -210,25 +288,28 @@ def read_weighted_tile(
 
     Other rows, and the padding, are all zeros. A poisoned row leaves something non-finite.
     """
+    keep_loops()
     has_gaps = read_tile(reader, span, first, count, shift, tile)
-    zero = splat(0.0, BLOCK)
-    clean = 0 if has_gaps or reader.weights else count - count % BLOCK
-    n_used = zero
-    for t in range(clean, count, BLOCK):
-        root = load(tile, t, zero)
-        present = pack((0.0, 1.0, 2.0, 3.0), zero) < count - t
-        known = root == root
-        if reader.weights:
-            weight = _fetch(
-                span.weights, _block_rows(reader, first + t, first + count), reader.weight_row, zero
-            )
-            present &= weight != 0.0
-            known &= weight == weight
-            root *= sqrt(weight)
-        used = present & known
-        n_used += where(used, 1.0, 0.0)
-        store(tile, t, where(used if reader.omit_nan else present, root, 0.0))
-        for column in range(1, reader.n_features + 2):
-            place = column * PITCH + t
-            store(tile, place, where(used, load(tile, place, zero) * root, 0.0))
+    zero, whole = splat(0.0, BLOCK), count - count % BLOCK
+    clean = 0 if has_gaps or reader.weights else whole
+    if clean == count:
+        return count
+    for t in range(0, count if reader.weights else 0, BLOCK):
+        weight = _fetch(span.weights, _block_rows(reader, first + t, first + count), reader.weight_row, zero)
+        # An infinite root marks a negative weight, since a NaN one would be left out.
+        root = where(weight < 0.0, math.inf, sqrt(weight)) * load(tile, t, zero)
+        store(tile, t, where(weight == 0.0, 0.0, root))
+    pair = splat(0.0, _TWO_BLOCKS)
+    padding = pack((0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0), pair) >= count - whole
+    store(tile, whole, where(padding, 0.0, load(tile, whole, pair)))
+    n_used, gap = pair, 0.0 if reader.omit_nan else math.nan
+    for t in range(clean, count, _TWO_BLOCKS):
+        root = load(tile, t, pair)
+        n_used += where(root > 0.0, 1.0, 0.0)
+        store(tile, t, where(root == root, root, gap))
+    for column in range(1, reader.n_features + 2):
+        values = advance(tile, column * PITCH)
+        for t in range(clean, count, _TWO_BLOCKS):
+            root = load(tile, t, pair)
+            store(values, t, where(root > 0.0, load(values, t, pair) * root, 0.0))
     return clean + int(total(n_used))

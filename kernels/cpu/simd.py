@@ -104,10 +104,21 @@ def _vector_among(*kinds: Any) -> Any:
 
 
 @intrinsic
+def keep_loops(_: Any) -> Any:
+    """Have LLVM neither unroll nor vectorise the caller's loops, which more than halves its compiling time."""
+    return _emits(types.none(), lambda e: e.builder.function.attributes.add("optsize"))
+
+
+@intrinsic
 def pointer(_: Any, address: Any, like: Any) -> Any:
     """An address as a pointer to scalars of `like`'s type; index it as an array."""
     result = types.CPointer(types.unliteral(like))
     return _emits(result(address, like), lambda e: e.builder.inttoptr(e.scalar(0), e.llvm(result)))
+
+
+@intrinsic
+def address_of(_: Any, source: Any) -> Any:
+    return _emits(types.int64(source), lambda e: e.builder.ptrtoint(e.values[0], e.llvm(types.int64)))
 
 
 @intrinsic
@@ -167,6 +178,22 @@ def gather(_: Any, source: Any, offset: Any, stride: Any, like: Any) -> Any:
         return e.convert(e.pack([e.builder.load(place) for place in places]), like.dtype)
 
     return _emits(like(source, offset, stride, like), emit)
+
+
+@intrinsic
+def load_transposed(_: Any, source: Any, offset: Any, stride: Any, like: Any) -> Any:
+    """The four columns of four rows that are `stride` apart, as vectors of `like`'s type."""
+    result = types.UniTuple(like, 4)
+
+    def emit(e: _Emitter) -> Any:
+        first, step, row_type = e.element(), e.scalar(2), e.elements(4).type
+        places = (e.builder.gep(first, [e.builder.mul(step, step.type(k))]) for k in range(4))
+        a, b, c, d = (e.builder.load(e.builder.bitcast(place, row_type), align=1) for place in places)
+        pairs = [(e.shuffle(a, b, lanes), e.shuffle(c, d, lanes)) for lanes in ((0, 4, 1, 5), (2, 6, 3, 7))]
+        columns = [e.shuffle(*pair, lanes) for pair in pairs for lanes in ((0, 1, 4, 5), (2, 3, 6, 7))]
+        return e.context.make_tuple(e.builder, result, [e.convert(column, like.dtype) for column in columns])
+
+    return _emits(result(source, offset, stride, like), emit)
 
 
 @intrinsic
