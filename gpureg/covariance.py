@@ -38,7 +38,8 @@ def degrees_of_freedom(solution: Solution) -> Tensor:
 
 def classical_root(solution: Solution, intercept: bool) -> Tensor:
     """(items, p, p): the classical covariance is `root' @ root`."""
-    sigma = (solution.rss / degrees_of_freedom(solution)).sqrt_()
+    _, basis, pivots = solution.factor  # rss itself may overflow or vanish where its root does not
+    sigma = (pivots[:, -1] / degrees_of_freedom(solution)).sqrt_() / basis[:, -1, -1]
     return inverse_root(solution, intercept).mul_(sigma[:, None, None])
 
 

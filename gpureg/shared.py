@@ -41,10 +41,11 @@ def solve_targets(rows: Rows, rule: Rule, design: Rows, solved: Solution) -> tup
     centre, basis, pivots = solved.factor
     kept, n_items = slice(0 if rule.intercept else 1, -1), rows.n_items
     matrix = orthonormal_basis(solved)
+    constant = matrix[0, 0, 0].clone()
     matrix[:, 0, 0] = 1.0  # so that the first column is the root of each weight
     columns = torch.cat([block[0] for _, blocks in projected(design, centre, matrix) for block in blocks], 1)
     roots = columns[0, : rows.longest].clone()
-    columns[0] *= pivots[0, 0].rsqrt() if rule.intercept else 0.0
+    columns[0] *= constant
     columns, root = columns[kept, : rows.longest], inverse_root(solved, rule.intercept)[0]
 
     # The columns are orthonormal only as far as the factor is accurate; rss needs them exactly so.

@@ -42,8 +42,14 @@ def _pool(n_threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(n_threads, "gpureg")
 
 
-if hasattr(os, "register_at_fork"):  # a child has the pool but not its threads
-    os.register_at_fork(after_in_child=_pool.cache_clear)
+def _after_fork() -> None:
+    """A child has the pools but not their threads. Ours can start again; torch's would hang."""
+    _pool.cache_clear()
+    torch.set_num_threads(1)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def spread(task: Callable[[int, int], None], n_items: int, item_cost: float, most: int = 1 << 62) -> None:

@@ -189,7 +189,7 @@ def _fetch(source: Pointer, rows: tuple[int, ...], stride: int, like: Vector) ->
 
 @inline
 def _copy_column(source: Pointer, stride: int, count: int, shift: float, target: Pointer) -> Mask:
-    """Copy whole blocks of one column, less the shift. Like the next two, it returns the lanes that met NaN."""
+    """Copy whole blocks of one column, less the shift. Like the next two, returns the lanes that met NaN."""
     keep_loops()
     zero = splat(0.0, BLOCK)
     gaps = zero != zero

@@ -105,7 +105,7 @@ def _vector_among(*kinds: Any) -> Any:
 
 @intrinsic
 def keep_loops(_: Any) -> Any:
-    """Have LLVM neither unroll nor vectorise the caller's loops, which more than halves its compiling time."""
+    """Have LLVM neither unroll nor vectorise the caller's loops, which halves its time to compile."""
     return _emits(types.none(), lambda e: e.builder.function.attributes.add("optsize"))
 
 
