@@ -79,7 +79,7 @@ def _remeasure(rows: Passes, intercept: bool) -> tuple[Tensor, Tensor, Tensor]:
     return centre, scale, gram
 
 
-def _starting_point(rows: Passes, intercept: bool) -> tuple[Tensor, Tensor, Sums]:
+def starting_point(rows: Passes, intercept: bool) -> tuple[Tensor, Tensor, Sums]:
     """A centre, column scales, and sums about that centre whose diagonal can be trusted."""
     sums = rows.sums()
     mean = sums.shift + sums.gram[:, 0, 1:] / sums.gram[:, 0, :1]
@@ -120,7 +120,7 @@ def repair(rows: Rows, rule: Rule, device: torch.device) -> Solution:
 
 def repair_by(rows: Passes, rule: Rule) -> Solution:
     rule = rule._replace(keep_factor=True)
-    centre, scale, sums = _starting_point(rows, rule.intercept)
+    centre, scale, sums = starting_point(rows, rule.intercept)
     noise, basis = _column_noise(centre, scale, sums.gram, rule), torch.diag_embed(scale)
     total_squares, y_scale = sums.gram[:, -1, -1].clone(), scale[:, -1]
     if rule.intercept:

@@ -12,6 +12,7 @@ from torch import Tensor
 from . import checks, display, inference, prediction
 from .arrays import Array
 from .backends import kernels_for
+from .curves import Curves
 from .groups import find_groups
 from .kernels.rules import Status
 from .problems import Output, Problems
@@ -33,6 +34,7 @@ class Values(NamedTuple):
     lr: Tensor | None = None
     n_rows: Tensor | None = None  # rows offered, used or not
     group: Tensor | None = None  # the position of each problem's label
+    run: Tensor | None = None  # in place of `history`: each problem's number in `Setup.curves`
 
 
 class Setup(NamedTuple):
@@ -45,6 +47,7 @@ class Setup(NamedTuple):
     output: Output
     labels: Array | None = None  # of the groups
     names: tuple[str, ...] | None = None  # of the features
+    curves: Curves | None = None  # a history too large to lay out before it is asked for
 
 
 class Fit:
@@ -175,10 +178,11 @@ class Fit:
         """(...): the residual standard error."""
         return self._out((self._values.rss / self._divisor).sqrt())
 
-    @property
+    @cached_property
     def history(self) -> Array | None:
         """(..., steps): an iterative fit's loss over time, NaN after a problem stops."""
-        return self._optional(self._values.history)
+        run, curves = self._values.run, self._setup.curves
+        return self._optional(self._values.history if run is None or curves is None else curves.dense(run))
 
     @property
     def n_iter(self) -> Array | None:

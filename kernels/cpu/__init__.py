@@ -1,9 +1,13 @@
 """The Numba back end."""
 
 from .cross import cross
+from .descent import descend
 from .factor import factor
+from .loss import loss_sums
 from .moments import moments, piece_rows
+from .order import row_order
 from .project import project, residuals
+from .sgd import sgd
 from .solve import solve
 
 NAME = "cpu"
@@ -11,10 +15,14 @@ NAME = "cpu"
 __all__ = [
     "NAME",
     "cross",
+    "descend",
     "factor",
+    "loss_sums",
     "moments",
     "piece_rows",
     "project",
     "residuals",
+    "row_order",
+    "sgd",
     "solve",
 ]

@@ -197,6 +197,24 @@ def load_transposed(_: Any, source: Any, offset: Any, stride: Any, like: Any) ->
 
 
 @intrinsic
+def collect(_: Any, addresses: Any, offset: Any, stored: Any, like: Any) -> Any:
+    """Lane k is `pointer(addresses[k], stored)[offset]`, converted to `like`'s type."""
+
+    def emit(e: _Emitter) -> Any:
+        starts = (e.builder.load(e.builder.gep(e.values[0], [_INT32(k)])) for k in range(like.width))
+        sources = (e.builder.inttoptr(start, e.llvm(stored).as_pointer()) for start in starts)
+        elements = [e.builder.load(e.builder.gep(source, [e.scalar(1)])) for source in sources]
+        return e.convert(e.pack(elements), like.dtype)
+
+    return _emits(like(addresses, offset, stored, like), emit)
+
+
+@intrinsic
+def converted(_: Any, vector: Any, like: Any) -> Any:
+    return _emits(like(vector, like), lambda e: e.convert(e.values[0], like.dtype))
+
+
+@intrinsic
 def pack(_: Any, scalars: Any, like: Any) -> Any:
     """A tuple of scalars as a vector of `like`'s type."""
     return _emits(

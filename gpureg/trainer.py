@@ -1,0 +1,169 @@
+"""One part of a fit by SGD: learn what the options need to know of the rows, train, and judge."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .backends import kernels_for
+from .iterative import Course, Logbook, Outcome, allowance, judged, new_runs, penalised, unfit
+from .kernels import training
+from .kernels.records import Rule
+from .kernels.rows import Rows
+from .kernels.training import Leg, Runs, Setting
+from .landscape import Census, Landscape, Scaling, curvature_of
+from .loss import loss_sums
+from .parts import moved
+from .problems import Problems
+from .result import Values
+from .schedules import Timetable
+from .sums import sums_bytes
+
+_FIRST_LEG = 16  # epochs, where runs may stop early
+_CHEAP_MOMENTS = 8  # features up to which moments cost no more than two passes for the loss
+_AIM = 0.4  # of the allowance, so that a problem stays close when its parameters are rounded
+_CALM_EPOCHS = 32  # at the safe rate before the limit, to undo the last of Polyak's overshoots
+
+
+def _survey(rows: Rows, params: Tensor) -> tuple[Tensor, Census]:
+    """The rss of `params`, (items, K, d + 1), by a pass over the rows for each of K."""
+    n_items, n_rates, width = params.shape
+    if n_rates > 1:
+        rows = rows.take(torch.arange(n_items * n_rates, device=rows.device) // n_rates)
+    sums = loss_sums(rows, params.reshape(n_items * n_rates, width)).view(n_items, n_rates, training.N_TOTALS)
+    n_obs, poisoned, weight, rss, mean, tss = (sums[:, :1] if n_rates > 1 else sums).unbind(2)
+    return sums[..., training.RSS] if n_rates > 1 else rss, Census(
+        n_obs.long(), poisoned.bool(), weight, mean, tss
+    )
+
+
+class Trainer(NamedTuple):
+    problems: Problems
+    setting: Setting  # without the tensors of a part
+    timetable: Timetable
+    standardize: bool
+    starts: Tensor | None  # (items, 1, d + 1)
+    logbook: Logbook
+
+    @property
+    def _must_converge(self) -> bool:
+        return self.timetable.epochs is None or self.setting.tol is not None
+
+    @property
+    def _needs_census(self) -> bool:
+        """Whether the total weight or the first loss is needed."""
+        return not (
+            self.problems.rows.weights is None and self.problems.ridge is None and self.starts is None
+        )
+
+    @property
+    def _takes_moments(self) -> bool:
+        if self.standardize or self._must_converge or self.timetable.rates.automatic:
+            return True
+        several_passes = self._needs_census or len(self.timetable.rates.values) > 1
+        return several_passes and self.problems.rows.n_features <= _CHEAP_MOMENTS
+
+    @property
+    def item_bytes(self) -> float:
+        rows = self.problems.rows
+        runs = 48 * (rows.n_features + 4) * len(self.timetable.rates.values)
+        return runs + (6 * sums_bytes(rows) if self._takes_moments else 0)
+
+    @property
+    def passes(self) -> float:
+        epochs = (self.timetable.epochs or _FIRST_LEG) * len(self.timetable.rates.values)
+        return self._takes_moments + (2 + epochs) / (2 + self.problems.rows.n_features / 16)
+
+    def train(self, rows: Rows, items: slice) -> Values:
+        rule, setting, rates = self.problems.rule, self.setting, self.timetable.rates
+        rule = rule if rule.ridge is None else moved(rule.take(items), rows.device)
+        start = None if self.starts is None else self.starts[items].to(rows.device).contiguous()
+        landscape = census = scaling = first = None
+        if self._takes_moments:
+            landscape = Landscape.of(rows, rule, rows.device, solved=self._must_converge or rates.automatic)
+            census, first = landscape.census, None if start is None else landscape.rss(start)
+            scaling = landscape.scaling() if self.standardize else None
+        elif self._needs_census:
+            zeros = rows.y.new_zeros((rows.n_items, 1, rows.n_features + 1), dtype=torch.float64)
+            first, census = _survey(rows, zeros if start is None else start)
+        if start is not None and first is not None:
+            first = penalised(first, start, rule.ridge)
+            start = start if scaling is None else scaling.to_training(start)
+
+        numbers = torch.tensor(
+            [math.nan] if rates.automatic else rates.values, dtype=torch.float64, device=rows.device
+        )
+        runs = new_runs(start, numbers, rows.n_items, rows.n_features + 1, setting.momentum > 0)
+        if census is not None:
+            runs.state.masked_fill_(unfit(census, rule), training.ENDED)
+            setting = setting._replace(
+                scaling=None if scaling is None else torch.cat(scaling, 1),
+                terms=self._terms(rows, rule, census, landscape, scaling),
+            )
+        legs, entries = self._follow(rows, setting, runs)
+
+        params = runs.params if scaling is None else scaling.to_user(runs.params)
+        if landscape is None:
+            rss, census = _survey(rows, params)
+        else:
+            rss, census = landscape.rss(params), landscape.census
+        optimum = landscape.optimum if landscape is not None and self._must_converge else None
+        values = judged(Outcome(params, rss, first, optimum, setting.tol is not None), runs, census, rule)
+        return self.logbook.kept(values, legs, items, entries)
+
+    def _follow(self, rows: Rows, setting: Setting, runs: Runs) -> tuple[list[Leg], Tensor | int]:
+        """Train. Returns the legs, and each item's entries of history for an epoch."""
+        timetable, batch_size = self.timetable, setting.batch_size
+        most = int(setting.history != training.NO_HISTORY)
+        entries: Tensor | int = most
+        if setting.history == training.STEP_HISTORY:
+            most, entries = (
+                max(1, -(-rows.longest // batch_size)),
+                (rows.lengths() + batch_size - 1) // batch_size,
+            )
+        first_leg = _FIRST_LEG if self._must_converge else timetable.most_epochs
+        longest_leg = timetable.longest_leg(self.problems.rows if rows.starts is None else rows)
+        course = Course(timetable.most_epochs, first_leg, longest_leg, most, setting.dtype)
+
+        def train(leg: Leg) -> None:
+            kernels_for(rows.device).sgd(rows, setting, runs, leg, timetable.epochs_of(leg, rows, batch_size))
+
+        # Items of one length share their row order, and the longest must not be left until last.
+        items = None if rows.starts is None else rows.lengths().neg_().argsort(stable=True)
+        return course.follow(runs, items, train), entries
+
+    def _terms(
+        self, rows: Rows, rule: Rule, census: Census, landscape: Landscape | None, scaling: Scaling | None
+    ) -> Tensor:
+        setting, timetable, lengths = self.setting, self.timetable, rows.lengths().double()[:, None]
+        unit = 1.0 if scaling is None else scaling.scale[..., -1] ** -2
+        terms: dict[int, Tensor | float] = {
+            training.WEIGHT_SCALE: census.n_obs / census.weight,
+            training.PENALTY: 0.0 if rule.ridge is None else rule.ridge[:, None] / census.weight,
+            training.LOSS_UNIT: unit,
+            training.LIMIT: timetable.limits(lengths),
+            training.GOAL: -math.inf,
+        }
+        if landscape is not None and landscape.optimum is not None:
+            optimum, share = landscape.optimum.nan_to_num(0.0), 0.5 / (census.weight * unit)
+            terms[training.OPTIMUM] = optimum * share
+            open_ended = timetable.epochs is None and setting.tol is None
+            if open_ended:
+                terms[training.GOAL] = (optimum + _AIM * allowance(census, optimum)) * share
+            if timetable.rates.automatic:
+                # Dividing every minibatch by one number gives a short one no more say than its rows have.
+                divisor = census.n_obs.clamp(max=setting.batch_size)
+                whole = lengths <= setting.batch_size
+                scatter = (lengths - setting.batch_size) / (lengths - 1) / divisor
+                if timetable.shuffle == "none":  # neighbouring rows may be all alike
+                    scatter = torch.ones_like(scatter)
+                terms[training.CURVATURE] = curvature_of(landscape.forms(scaling))
+                terms[training.SCATTER] = scatter.masked_fill_(whole, 0.0) / (1 - setting.momentum)
+                terms[training.DIVISOR] = divisor
+                if open_ended and timetable.schedule is None and not setting.momentum:
+                    terms[training.LEAP_UNTIL] = whole * (terms[training.LIMIT] - _CALM_EPOCHS)
+        table = lengths.new_zeros(rows.n_items, training.N_TERMS)
+        for column, values in terms.items():
+            table[:, column : column + 1] = values
+        return table

@@ -1,0 +1,138 @@
+"""Full-batch gradient descent on the moments, for several items at once in vector lanes."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..training import ENDED, RUNNING, SETTLED, Leg, Runs
+from .launch import address, inline, kernel, spread
+from .simd import (
+    Pointer,
+    Vector,
+    advance,
+    any_lane,
+    fma,
+    keep_loops,
+    lane,
+    load,
+    pointer,
+    splat,
+    store,
+    total,
+    where,
+    width_of,
+)
+
+_LANES = 16  # enough to hide the latency of an iteration
+_WIDEST_IN_LANES = 24
+
+
+class _Job(NamedTuple):
+    """The arguments of `descend`, as numbers and addresses."""
+
+    forms: int
+    loss_unit: int
+    n_params: int
+    n_rates: int
+    tol: float
+    params: int
+    n_iter: int
+    state: int
+    rate: int
+    items: int
+    n_steps: int
+    history: int
+
+
+@inline
+def _dot(left: Pointer, right: Pointer, count: int, zero: Vector) -> Vector:
+    keep_loops()
+    lanes, done, value = width_of(zero), 0, zero
+    if lanes == 1:  # one wide item: its vectors run along the row instead
+        wide = splat(0.0, _LANES)
+        while done + _LANES <= count:
+            wide = fma(load(left, done, wide), load(right, done, wide), wide)
+            done += _LANES
+        value += total(wide)
+    for k in range(done, count):
+        value = fma(load(left, k * lanes, zero), load(right, k * lanes, zero), value)
+    return value
+
+
+@inline
+def _run(job: _Job, number: int) -> int:
+    """The place in `Runs` of one of the leg's runs."""
+    slot = number // job.n_rates
+    return (pointer(job.items, 0)[slot] if job.items else slot) * job.n_rates + number % job.n_rates
+
+
+@kernel
+def _descend(job: _Job, first: int, last: int, scratch: int, like: Any, lanes_like: tuple[int, ...]) -> None:
+    keep_loops()
+    zero = splat(0.0, lanes_like)
+    lanes, p, width = width_of(zero), job.n_params, job.n_params + 1
+    params = pointer(scratch, 0.0)
+    gradient, form = advance(params, width * lanes), advance(params, (2 * width + 3) * lanes)
+    tally = advance(gradient, width * lanes)
+    for start in range(first, last, lanes):
+        size = min(lanes, last - start)
+        for k in range(lanes):
+            run = _run(job, start + min(k, size - 1))
+            item = run // job.n_rates
+            for place in range(width * width):
+                form[place * lanes + k] = pointer(job.forms, 0.0)[item * width * width + place]
+            for j in range(width):
+                params[j * lanes + k] = pointer(job.params, 0.0)[run * p + j] if j < p else -1.0
+            tally[k], tally[lanes + k] = pointer(job.state, np.int8(0))[run], pointer(job.rate, 0.0)[run]
+            tally[2 * lanes + k] = pointer(job.loss_unit, 0.0)[item] / 2
+        state, rate, half_unit = load(tally, 0, zero), load(tally, lanes, zero), load(tally, 2 * lanes, zero)
+        n_iter, ran = zero, zero != zero
+        for step in range(job.n_steps + 1):
+            for j in range(width if job.history else p):
+                store(gradient, j * lanes, _dot(advance(form, j * width * lanes), params, width, zero))
+            if job.history and step:
+                loss = _dot(gradient, params, width, zero) * half_unit
+                loss = where(ran, where(loss < 0.0, zero, loss), math.nan)
+                for k in range(size):
+                    pointer(job.history, like)[(start + k) * job.n_steps + step - 1] = lane(loss, k)
+            ran = state == RUNNING
+            if step == job.n_steps or not any_lane(ran):
+                break
+            farthest, speed = zero, where(ran, rate, zero)
+            for j in range(p):
+                move, old = speed * load(gradient, j * lanes, zero), load(params, j * lanes, zero)
+                store(params, j * lanes, where(ran, old - move, old))
+                farthest = where(abs(move) <= farthest, farthest, abs(move))
+            n_iter += where(ran, 1.0, 0.0)
+            stopped = where(farthest <= job.tol, SETTLED, where(farthest < math.inf, RUNNING, ENDED))
+            state = where(ran, stopped, state)
+        for k in range(size):
+            run = _run(job, start + k)
+            for j in range(p):
+                pointer(job.params, 0.0)[run * p + j] = params[j * lanes + k]
+            pointer(job.state, np.int8(0))[run] = lane(state, k)
+            pointer(job.n_iter, 0)[run] += int(lane(n_iter, k))
+
+
+def descend(forms: Tensor, loss_unit: Tensor, tol: float, runs: Runs, leg: Leg) -> None:
+    """Descend through one leg at `runs.rate`. The loss is `v' forms v / 2`, with v = (params, -1).
+
+    `forms` is (items, d + 2, d + 2), and `loss_unit`, (items,), multiplies the history.
+    """
+    n_items, n_rates, n_params = runs.params.shape
+    n_runs = n_rates * (n_items if leg.items is None else leg.items.shape[0])
+    job = _Job(
+        *(address(forms), address(loss_unit), n_params, n_rates, tol, *map(address, (*runs[:4], leg.items))),
+        *(leg.last - leg.first, address(leg.history)),
+    )
+    like = np.float64(0) if leg.history is not None and leg.history.dtype == torch.float64 else np.float32(0)
+    lanes = _LANES if n_params <= _WIDEST_IN_LANES else 1
+
+    def task(first: int, last: int) -> None:
+        scratch = torch.empty(((n_params + 2) ** 2 + 2) * lanes, dtype=torch.float64, device="cpu")
+        _descend(job, first * lanes, min(last * lanes, n_runs), address(scratch), like, (0,) * lanes)
+
+    spread(task, -(-n_runs // lanes), (job.n_steps + 4) * (20 + (n_params + 1) ** 2 * lanes / 6))

@@ -1,0 +1,96 @@
+"""The eager autograd loop that SGD must match, for one problem, in float64."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from gpureg.iterative import Rates
+from gpureg.kernels import permutation
+from gpureg.schedules import Timetable
+
+
+def row_order(n, seed, epoch):
+    """The permutation in NumPy, which is neither back end."""
+    key = permutation.key_of(Timetable.of(Rates([1.0]), None, 1, "epoch", seed).seed, epoch, n)
+    grid, order, pending = permutation.grid_of(n), np.arange(n), np.ones(n, bool)
+    while pending.any():
+        order[pending] = permutation.scrambled(order[pending], key, *grid)
+        pending = order >= n
+    return order.tolist()
+
+
+def textbook(
+    X, y, *, lr, batch_size, epochs, shuffle="epoch", seed=0, momentum=0.0, schedule=None, init=None,
+    intercept=True, weights=None, ridge=0.0, tol=None,
+):  # fmt: skip
+    X, y = torch.tensor(np.array(X, float)), torch.tensor(np.array(y, float))
+    n = len(y)
+    w = torch.ones(n, dtype=torch.float64) if weights is None else torch.tensor(np.array(weights, float))
+    used = ~(X.isnan().any(1) | y.isnan() | w.isnan()) & (w != 0)
+    design = torch.cat([torch.ones(n, int(intercept), dtype=torch.float64), X], 1)
+    params = (
+        torch.zeros(design.shape[1], dtype=torch.float64)
+        if init is None
+        else torch.tensor(np.array(init, float))
+    )
+    params.requires_grad_()
+    optimiser = torch.optim.SGD([params], lr=lr, momentum=momentum)
+
+    def loss_of(rows):
+        squares = w[rows] / w[used].mean() * (design[rows] @ params - y[rows]) ** 2
+        return (squares.mean() + ridge / w[used].sum() * params[int(intercept) :].square().sum()) / 2
+
+    history = {"step": [], "epoch": [], "full": []}
+    for epoch in range(epochs):
+        optimiser.param_groups[0]["lr"] = lr * (1 if schedule is None else schedule[epoch])
+        order = range(n) if shuffle == "none" else row_order(n, seed, epoch if shuffle == "epoch" else 0)
+        before, met = params.detach().clone(), 0.0
+        for rows in torch.tensor(list(order)).split(batch_size):
+            rows = rows[used[rows]]
+            history["step"].append(np.nan)
+            if len(rows):
+                optimiser.zero_grad()
+                loss = loss_of(rows)
+                loss.backward()
+                optimiser.step()
+                history["step"][-1], met = loss.item(), met + loss.item() * len(rows)
+        history["epoch"].append(met / int(used.sum()))
+        history["full"].append(loss_of(used).item())
+        if tol is not None and (params - before).abs().max() <= tol:
+            break
+    rss = (w * (design @ params - y) ** 2)[used].sum().item()
+    return SimpleNamespace(params=params.detach().numpy(), history=history, rss=rss, n_iter=epoch + 1)
+
+
+def problems(rng, shape, n, d, dtype=np.float64, noise=0.1):
+    X = rng.standard_normal((*shape, n, d))
+    y = (X * rng.standard_normal((*shape, 1, d))).sum(-1) + 1 + noise * rng.standard_normal((*shape, n))
+    return X.astype(dtype), y.astype(dtype)
+
+
+def least_squares(X, y, weights=None, ridge=0.0, intercept=True):
+    """The least `sum(w * r**2) + ridge * sum(coef**2)`, and y's sum of squares about its mean."""
+    X, y = np.array(X, float), np.array(y, float)
+    w = np.ones(len(y)) if weights is None else np.array(weights, float)
+    used = ~np.isnan(X.sum(1) + y + w) & (w != 0)
+    X, y, w = X[used], y[used], w[used]
+    centred = y - np.average(y, weights=w)
+    if intercept:
+        X, y = X - X[0] - np.average(X - X[0], 0, w), centred
+    design = np.vstack([X * np.sqrt(w)[:, None], np.sqrt(ridge) * np.eye(X.shape[1])])
+    design /= np.where(design.any(0), np.linalg.norm(design, axis=0), 1)
+    target = np.concatenate([y * np.sqrt(w), np.zeros(X.shape[1])])
+    return ((design @ np.linalg.lstsq(design, target, rcond=1e-12)[0] - target) ** 2).sum(), (
+        w * centred**2
+    ).sum()
+
+
+def is_close(fit, X, y, weights=None, ridge=0.0, intercept=True):
+    """Whether one problem's loss, taken from its predictions, is as close to the optimum as promised."""
+    optimum, spread = least_squares(X, y, weights, ridge, intercept)
+    residuals = np.asarray(fit.residuals(X, y), float)
+    loss = np.nansum((1 if weights is None else weights) * residuals**2) + ridge * np.sum(
+        fit.coef.astype(float) ** 2
+    )
+    return bool(np.isfinite(fit.params).all() and loss - optimum <= max(0.01 * optimum, 2e-6 * spread))
