@@ -7,14 +7,18 @@ from .gd import fit_gd
 from .kernels.rules import Status
 from .loss import loss_and_grad
 from .result import Fit
+from .rolling import fit_rolling
+from .rolling_result import RollingFit
 from .sgd import fit_sgd
 from .synthetic import make_regressions
 
 __all__ = [
     "Fit",
+    "RollingFit",
     "Status",
     "fit",
     "fit_gd",
+    "fit_rolling",
     "fit_sgd",
     "loss_and_grad",
     "make_regressions",

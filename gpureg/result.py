@@ -35,6 +35,8 @@ class Values(NamedTuple):
     n_rows: Tensor | None = None  # rows offered, used or not
     group: Tensor | None = None  # the position of each problem's label
     run: Tensor | None = None  # in place of `history`: each problem's number in `Setup.curves`
+    place: Tensor | None = None  # rolling fits: where each row lies in its series
+    left_out: Tensor | None = None  # rolling fits: whether each row is unused
 
 
 class Setup(NamedTuple):

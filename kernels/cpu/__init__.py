@@ -7,6 +7,7 @@ from .loss import loss_sums
 from .moments import moments, piece_rows
 from .order import row_order
 from .project import project, residuals
+from .rolling import join, longest_run, roll, summarise
 from .sgd import sgd
 from .solve import solve
 
@@ -17,12 +18,16 @@ __all__ = [
     "cross",
     "descend",
     "factor",
+    "join",
+    "longest_run",
     "loss_sums",
     "moments",
     "piece_rows",
     "project",
     "residuals",
+    "roll",
     "row_order",
     "sgd",
     "solve",
+    "summarise",
 ]

@@ -1,0 +1,292 @@
+"""Rolling fits, with one run of rows in each vector lane. `kernels/windows.py` gives the method."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..records import Rule, allocate
+from ..rules import SMALLEST_SQUARES
+from ..windows import N_OBS, POISON, TINY, Fits, Runs, Window, triangle_size
+from .estimate import PARAMS, R2, RANK, RSS, STATUS, Judge, estimate, work_at, work_size
+from .launch import address, inline, kernel, spread
+from .reader import Reader, Span, is_poisoned, locate, read_row, reader_of, row_at
+from .simd import Pointer, advance, gather, keep_loops, pointer, where
+from .triangle import LANES, add_row, add_triangle, clear, copy, fade, get, larger, put, skip, zeros
+
+_CPU = torch.device("cpu")
+_STACK_BYTES = 1 << 23  # of one thread's heads
+
+
+class _Plan(NamedTuple):
+    """`Runs` and `Window`, for a kernel."""
+
+    n_runs: int
+    depth: int  # an address
+    size: int  # of a triangle
+    decay: float
+    core_decay: float
+    core_rows: int
+    head_rows: int
+    warm_up: int
+    tile_rows: int  # at least as many as a run or a head has
+
+
+@inline
+def _read_tile(reader: Reader, plan: _Plan, first_run: int, head: bool, tile: Pointer) -> int:
+    """Copy each lane's run, or its head from the last row back, as (LANES, tile_rows, d + 2).
+
+    The weight comes last in a row. An unused row is all zeros, but has a NaN weight if it poisons.
+    Returns the most rows that a lane has.
+    """
+    keep_loops()
+    width, most = reader.n_features + 2, 0
+    for lane in range(LANES):
+        run = min(first_run + lane, plan.n_runs - 1)
+        span = locate(reader, run)
+        start, step, count = span.start, 1, span.stop - span.start
+        if head:
+            start, step = span.start - plan.core_rows - 1, -1
+            count = max(0, min(plan.head_rows, pointer(plan.depth, 0)[run] - plan.core_rows))
+        most, own = max(most, count), advance(tile, lane * plan.tile_rows * width)
+        for t in range(count):
+            position, values = start + t * step, advance(own, t * width)
+            weight = read_row(reader, span, position, values)
+            if weight == 0:
+                alone = Span(span.x, span.y, span.weights, position, position + 1, span.output)
+                if not reader.omit_nan and is_poisoned(reader, alone, values):
+                    weight = math.nan
+                for column in range(width):
+                    values[column] = 0.0
+            values[width - 1] = weight
+        for place in range(count * width, plan.tile_rows * width):
+            own[place] = 0.0
+    return most
+
+
+@inline
+def _add_tile_row(
+    triangle: Pointer, columns: int, plan: _Plan, tile: Pointer, t: int, factor: float, row: Pointer
+) -> None:
+    """Add row t of each lane's tile, with its weight times `factor`."""
+    keep_loops()
+    source, apart = advance(tile, t * (columns + 1)), plan.tile_rows * (columns + 1)
+    weight = gather(source, columns, apart, zeros())
+    peak, least = weight, zeros() + 1.0
+    for k in range(columns):
+        value = gather(source, k, apart, weight)
+        put(row, k, value)
+        peak, least = (
+            larger(abs(value), peak),
+            where((abs(value) < least) & (value != 0.0), abs(value), least),
+        )
+    used = abs(weight) > 0.0
+    flaw = where(used & (weight * least * least < SMALLEST_SQUARES), TINY, 0.0)
+    flaw = where(~(weight >= 0.0) | (peak == math.inf), POISON, flaw)
+    add_row(triangle, columns, row, where(used, 1.0, 0.0), flaw, weight * factor)
+
+
+@inline
+def _fetch(triangles: int, plan: _Plan, first_run: int, back: int, rows_back: int, target: Pointer) -> None:
+    """Each lane's triangle from `back` runs earlier, or an empty one if its series is not that deep."""
+    keep_loops()
+    clear(target, plan.size)
+    for run in range(first_run, min(first_run + LANES, plan.n_runs)):
+        if pointer(plan.depth, 0)[run] >= rows_back:
+            for place in range(plan.size):
+                target[place * LANES + run - first_run] = pointer(triangles, 0.0)[
+                    (run - back) * plan.size + place
+                ]
+
+
+@inline
+def _keep(source: Pointer, plan: _Plan, first_run: int, triangles: int) -> None:
+    keep_loops()
+    for run in range(first_run, min(first_run + LANES, plan.n_runs)):
+        for place in range(plan.size):
+            pointer(triangles, 0.0)[run * plan.size + place] = source[place * LANES + run - first_run]
+
+
+@kernel
+def _summarise(reader: Reader, plan: _Plan, first: int, last: int, out: int, scratch: int) -> None:
+    keep_loops()
+    columns, triangle = reader.n_features + 1, pointer(scratch, 0.0)
+    row, tile = skip(triangle, plan.size), skip(triangle, plan.size + columns)
+    for first_run in range(first * LANES, last * LANES, LANES):
+        clear(triangle, plan.size)
+        for t in range(_read_tile(reader, plan, first_run, np.bool_(False), tile)):
+            fade(triangle, columns, plan.decay)
+            _add_tile_row(triangle, columns, plan, tile, t, np.float64(1.0), row)
+        _keep(triangle, plan, first_run, out)
+
+
+@kernel
+def _join(
+    plan: _Plan,
+    columns: int,
+    sources: tuple[int, int],
+    back: tuple[int, int],
+    factor: float,
+    first: int,
+    last: int,
+    out: int,
+    scratch: int,
+) -> None:
+    keep_loops()
+    older = pointer(scratch, 0.0)
+    newer, row = skip(older, plan.size), skip(older, 2 * plan.size)
+    for first_run in range(first * LANES, last * LANES, LANES):
+        _fetch(sources[0], plan, first_run, back[0], back[1], older)
+        _fetch(sources[1], plan, first_run, np.int64(0), np.int64(0), newer)
+        fade(older, columns, factor)
+        add_triangle(newer, columns, older, row)
+        _keep(newer, plan, first_run, out)
+
+
+@inline
+def _store_answer(
+    answer: Pointer, n_obs: float, left_out: bool, n_params: int, out: Fits, place: int
+) -> None:
+    keep_loops()
+    pointer(out.status, np.int8(0))[place] = answer[STATUS * LANES]
+    pointer(out.n_obs, 0)[place] = n_obs
+    pointer(out.rank, np.int32(0))[place] = answer[RANK * LANES]
+    pointer(out.rss, 0.0)[place] = answer[RSS * LANES]
+    pointer(out.r2, 0.0)[place] = answer[R2 * LANES]
+    pointer(out.left_out, np.int8(0))[place] = left_out
+    for k in range(n_params):
+        pointer(out.params, 0.0)[place * n_params + k] = answer[(PARAMS + k) * LANES]
+    if out.cov_root:
+        for k in range(n_params * n_params):
+            pointer(out.cov_root, 0.0)[place * n_params * n_params + k] = answer[
+                (PARAMS + n_params + k) * LANES
+            ]
+
+
+@kernel
+def _roll(
+    reader: Reader,
+    plan: _Plan,
+    judge: Judge,
+    cores: int,
+    ridges: int,
+    first: int,
+    last: int,
+    out: Fits,
+    scratch: tuple[int, int, int, int],
+) -> None:
+    keep_loops()
+    columns, size = reader.n_features + 1, plan.size
+    tile, work = pointer(scratch[0], 0.0), work_at(pointer(scratch[1], 0.0), columns)
+    so_far = pointer(scratch[2], 0.0)
+    spare, heads = skip(so_far, size), skip(so_far, 2 * size)  # head k has k rows
+    lanes = pointer(scratch[3], 0)  # (3, LANES): the start, the length and the output offset of each run
+    for first_run in range(first * LANES, last * LANES, LANES):
+        clear(heads, size)
+        n_heads = _read_tile(reader, plan, first_run, np.bool_(True), tile) if plan.head_rows else 0
+        factor = 1.0
+        for t in range(n_heads):
+            head = skip(heads, (t + 1) * size)
+            copy(skip(head, -size), head, size)
+            _add_tile_row(head, columns, plan, tile, t, factor, work.row)
+            factor *= plan.decay
+
+        for lane in range(LANES):
+            run = min(first_run + lane, plan.n_runs - 1)
+            span = locate(reader, run)
+            lanes[lane], lanes[2 * LANES + lane] = span.start, span.output
+            lanes[LANES + lane] = span.stop - span.start if run == first_run + lane else 0
+            work.answer[lane] = pointer(plan.depth, 0)[run]
+            work.answer[LANES + lane] = pointer(ridges, 0.0)[run] if ridges else 0.0
+        depth, ridge = get(work.answer, 0), get(work.answer, 1)
+        _fetch(cores, plan, first_run, np.int64(1), 1 if cores else 1 << 62, so_far)
+
+        factor = plan.core_decay
+        for t in range(_read_tile(reader, plan, first_run, np.bool_(False), tile)):
+            fade(so_far, columns, plan.decay)
+            _add_tile_row(so_far, columns, plan, tile, t, np.float64(1.0), work.row)
+            factor *= plan.decay
+            whole, wanted = spare, plan.head_rows - t
+            if 0 < wanted <= n_heads:
+                whole = skip(heads, wanted * size)
+            else:  # no head, or one cut short by the start of the series, which the next window shares
+                copy(skip(heads, n_heads * size) if wanted > 0 else so_far, whole, size)
+            if wanted > 0:
+                fade(whole, columns, factor)
+                add_triangle(whole, columns, so_far, work.row)
+            estimate(whole, columns, judge, ridge, depth + t < plan.warm_up, work)
+            for lane in range(LANES):
+                if t < lanes[LANES + lane]:
+                    left_out = not abs(tile[(lane * plan.tile_rows + t) * (columns + 1) + columns]) > 0
+                    place = lanes[2 * LANES + lane] + row_at(reader, lanes[lane] + t)
+                    n_obs, n_params = whole[N_OBS * LANES + lane], reader.n_features + judge.intercept
+                    _store_answer(advance(work.answer, lane), n_obs, left_out, n_params, out, place)
+
+
+def _plan(runs: Runs, window: Window) -> _Plan:
+    return _Plan(
+        n_runs=runs.rows.n_items,
+        depth=address(runs.depth),
+        size=triangle_size(runs.rows.n_features),
+        decay=window.decay,
+        core_decay=window.decay**window.core_rows,
+        core_rows=window.core_rows,
+        head_rows=window.head_rows,
+        warm_up=window.warm_up,
+        tile_rows=max(runs.rows.longest, window.head_rows),
+    )
+
+
+def _scratch(n_entries: int) -> Tensor:
+    return allocate((n_entries * LANES,), _CPU)
+
+
+def _n_vectors(plan: _Plan) -> int:
+    return -(-plan.n_runs // LANES)
+
+
+def longest_run(n_features: int) -> int:
+    """The most rows to put in a run. A window that fits in one needs no core."""
+    return max(8, min(512, _STACK_BYTES // (8 * LANES * triangle_size(n_features))))
+
+
+def summarise(runs: Runs, window: Window) -> Tensor:
+    """The triangle of each run, in a layout that only this back end reads."""
+    reader, plan, width = reader_of(runs.rows), _plan(runs, window), runs.rows.n_features + 2
+    out = allocate((plan.n_runs, plan.size), _CPU)
+
+    def task(first: int, last: int) -> None:
+        scratch = _scratch(plan.size + (plan.tile_rows + 1) * width)
+        _summarise(reader, plan, first, last, address(out), address(scratch))
+
+    spread(task, _n_vectors(plan), runs.rows.longest * 20 * plan.size)
+    return out
+
+
+def join(runs: Runs, window: Window, older: Tensor, newer: Tensor, back: int) -> Tensor:
+    """Each run's triangle of `newer`, plus the one of `older` that lies `back` runs earlier in its series."""
+    plan, columns, rows_back = _plan(runs, window), runs.rows.n_features + 1, back * window.run_rows
+    out, sources = allocate(newer.shape, _CPU), (address(older), address(newer))
+
+    def task(first: int, last: int) -> None:
+        scratch, factor = _scratch(2 * plan.size + columns), window.decay**rows_back
+        _join(plan, columns, sources, (back, rows_back), factor, first, last, address(out), address(scratch))
+
+    spread(task, _n_vectors(plan), (60 + 3 * columns) * plan.size)
+    return out
+
+
+def roll(runs: Runs, window: Window, cores: Tensor | None, rule: Rule, out: Fits) -> None:
+    """Fit the window that ends at each row. `cores` has the core of the run after each; `rule` is by run."""
+    reader, plan, n_features = reader_of(runs.rows), _plan(runs, window), runs.rows.n_features
+    judge, targets = Judge(rule.intercept, rule.eps, rule.min_obs, rule.cov), Fits._make(map(address, out))
+    sizes = (plan.tile_rows * (n_features + 2), work_size(n_features), (plan.head_rows + 3) * plan.size, 3)
+
+    def task(first: int, last: int) -> None:
+        scratch = [_scratch(size) for size in sizes]
+        places = tuple(map(address, scratch))
+        _roll(reader, plan, judge, address(cores), address(rule.ridge), first, last, targets, places)
+
+    spread(task, _n_vectors(plan), runs.rows.longest * (80 + 4 * n_features) * plan.size)

@@ -1,0 +1,163 @@
+"""Adding rows and triangles to a triangle, for several at once in vector lanes.
+
+`kernels/windows.py` gives the layout. Here each entry, of a triangle or of a row, is one vector.
+Adding a finite row of weight zero changes nothing, so lanes with nothing to add pass that.
+"""
+
+from ..windows import FLAW, MEAN, N_OBS, SMALLEST_PIVOT, WEIGHT
+from .launch import inline
+from .simd import Pointer, Vector, advance, fma, keep_loops, load, splat, store, where
+
+LANES = 8
+
+
+@inline
+def zeros() -> Vector:
+    return splat(0.0, LANES)
+
+
+@inline
+def get(entries: Pointer, place: int) -> Vector:
+    return load(entries, place * LANES, splat(0.0, LANES))
+
+
+@inline
+def put(entries: Pointer, place: int, value: Vector) -> None:
+    store(entries, place * LANES, value)
+
+
+@inline
+def skip(entries: Pointer, count: int) -> Pointer:
+    return advance(entries, count * LANES)
+
+
+@inline
+def larger(a: Vector, b: Vector) -> Vector:
+    return where(a > b, a, b)
+
+
+@inline
+def factor_row(triangle: Pointer, j: int, columns: int) -> Pointer:
+    """Row j of the factor, indexed by column: entry j is the pivot, and only later ones exist."""
+    return skip(triangle, MEAN + 2 * columns + j * columns - (j * (j + 1) >> 1))
+
+
+@inline
+def clear(entries: Pointer, count: int) -> None:
+    keep_loops()
+    for place in range(count):
+        put(entries, place, zeros())
+
+
+@inline
+def copy(source: Pointer, target: Pointer, count: int) -> None:
+    keep_loops()
+    for place in range(count):
+        put(target, place, get(source, place))
+
+
+@inline
+def fade(triangle: Pointer, columns: int, factor: float) -> None:
+    """Multiply every row's weight by `factor`."""
+    keep_loops()
+    if factor != 1.0:
+        put(triangle, WEIGHT, get(triangle, WEIGHT) * factor)
+        for j in range(columns):
+            own = factor_row(triangle, j, columns)
+            put(own, j, get(own, j) * factor)
+
+
+@inline
+def _shares(old: Vector, new: Vector) -> tuple[Vector, Vector]:
+    """The share of `old` in `old + new`, and the reciprocal of that sum. They are 1 and 0 if it vanishes."""
+    both = old + new
+    some = both > SMALLEST_PIVOT
+    reciprocal = where(some, 1.0 / both, 0.0)
+    return where(some, old * reciprocal, 1.0), reciprocal
+
+
+@inline
+def rotate(triangle: Pointer, columns: int, row: Pointer, weight: Vector, first: int) -> None:
+    """Add a centred row, which is zero before column `first`, to the factor. `row` is overwritten."""
+    keep_loops()
+    for j in range(first, columns - 1):
+        own, lead = factor_row(triangle, j, columns), get(row, j)
+        pivot, weighted = get(own, j), weight * lead
+        kept, reciprocal = _shares(pivot, weighted * lead)
+        put(own, j, pivot + weighted * lead)
+        weight, gain = weight * kept, weighted * reciprocal
+        # A correction leaves an exact dependence exact, but it cancels if the new row dominates.
+        dominates = kept < 0.5
+        carried = where(dominates, kept, 1.0)
+        for k in range(j + 1, columns):
+            entry, value = get(own, k), get(row, k)
+            rest = fma(-lead, entry, value)
+            put(row, k, rest)
+            put(own, k, fma(gain, where(dominates, value, rest), carried * entry))
+    own, lead = factor_row(triangle, columns - 1, columns), get(row, columns - 1)
+    put(own, columns - 1, fma(weight * lead, lead, get(own, columns - 1)))
+
+
+@inline
+def _move_mean(triangle: Pointer, columns: int, k: int, high: Vector, low: Vector, shares: tuple) -> Vector:
+    """Move column k's mean toward `high + low`. Returns how far from it that lay."""
+    kept, gain = shares
+    own_high, own_low = get(triangle, MEAN + k), get(triangle, MEAN + columns + k)
+    distance = (high - own_high) + (low - own_low)
+    dominates = kept < 0.5
+    base = where(dominates, high, own_high)
+    step = fma(where(dominates, -kept, gain), distance, where(dominates, low, own_low))
+    mean = base + step
+    put(triangle, MEAN + k, mean)
+    put(triangle, MEAN + columns + k, step - (mean - base))
+    return distance
+
+
+@inline
+def _add_totals(triangle: Pointer, n_obs: Vector, flaw: Vector, weight: Vector) -> tuple[Vector, Vector]:
+    """Returns the shares of the old weight and of the new."""
+    put(triangle, N_OBS, get(triangle, N_OBS) + n_obs)
+    put(triangle, FLAW, larger(get(triangle, FLAW), flaw))
+    old = get(triangle, WEIGHT)
+    put(triangle, WEIGHT, old + weight)
+    kept, reciprocal = _shares(old, weight)
+    return kept, weight * reciprocal
+
+
+@inline
+def add_row(
+    triangle: Pointer, columns: int, row: Pointer, n_obs: Vector, flaw: Vector, weight: Vector
+) -> None:
+    """`row` is overwritten."""
+    keep_loops()
+    shares = _add_totals(triangle, n_obs, flaw, weight)
+    for k in range(columns):
+        put(row, k, _move_mean(triangle, columns, k, get(row, k), zeros(), shares))
+    rotate(triangle, columns, row, weight * shares[0], 0)
+
+
+@inline
+def add_factor_row(
+    triangle: Pointer, columns: int, source: Pointer, j: int, weight: Vector, first: int, row: Pointer
+) -> None:
+    """Add row j of a factor, from column `first` on. `row` is scratch."""
+    keep_loops()
+    put(row, j, zeros() + 1.0)
+    for k in range(j + 1, columns):
+        put(row, k, get(source, k))
+    rotate(triangle, columns, row, weight, first)
+
+
+@inline
+def add_triangle(triangle: Pointer, columns: int, other: Pointer, row: Pointer) -> None:
+    """`row` is scratch."""
+    keep_loops()
+    weight = get(other, WEIGHT)
+    shares = _add_totals(triangle, get(other, N_OBS), get(other, FLAW), weight)
+    for k in range(columns):
+        high, low = get(other, MEAN + k), get(other, MEAN + columns + k)
+        put(row, k, _move_mean(triangle, columns, k, high, low, shares))
+    rotate(triangle, columns, row, weight * shares[0], 0)
+    for j in range(columns):
+        source = factor_row(other, j, columns)
+        add_factor_row(triangle, columns, source, j, get(source, j), j, row)
