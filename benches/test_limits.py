@@ -1,0 +1,84 @@
+"""The first call's time, and memory."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from . import ROOT
+from .contest import DEVICE, ON_GPU
+from .dense import Dense, Errors, Messy
+from .layouts import Groups, Rolling, Shared
+from .processes import FIRST_CALLS, MAP_OVER_CAP, status_bytes
+from .report import limited_row
+from .training import Sgd
+
+MIB = 2**20
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="memory: it is measured through Linux's /proc")
+
+
+def in_new_process(*arguments, **variables):
+    """The number that `benches.processes` prints."""
+    command = [sys.executable, "-m", "benches.processes", *map(str, arguments)]
+    return float(subprocess.check_output(command, cwd=ROOT, env=os.environ | variables))
+
+
+@pytest.mark.parametrize("call", FIRST_CALLS)
+def test_startup(call, tmp_path, quick, rows):
+    if quick and call != "fit":
+        pytest.skip("the other first calls: this is a quick run")
+    caches = {"NUMBA_CACHE_DIR": str(tmp_path / "numba"), "TRITON_CACHE_DIR": str(tmp_path / "triton")}
+    for state, limit in (("compiling", 10), ("cached", 2)):
+        seconds = in_new_process("first", call, DEVICE, **caches)
+        rows.append(limited_row("startup", f"{call}, {state}", seconds, limit, "s"))
+
+
+def _scratch_bytes(call):
+    """The peak during `call`, over what is in use afterwards with its result still held."""
+    if ON_GPU:
+        torch.cuda.reset_peak_memory_stats()
+        _held = call()
+        return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    _held = call()
+    return status_bytes("VmHWM") - status_bytes("VmRSS")
+
+
+# Each is about 1 GB of input for a size of 1,000.
+LARGE_JOBS = {
+    "fit": lambda size: Dense(10_000 * size, 8, 2),
+    "wide fit": lambda size: Dense(16 * size, 256, 64),
+    "fit with errors": lambda size: Errors(160 * size, 252, 5, "HC3"),
+    "fit with repair": lambda size: Messy(160 * size, 252, 5),
+    "shared design": lambda size: Shared(500 * size, 500, 8, 0.1),
+    "groups": lambda size: Groups(400 * size, 3, shuffled=True, dtype=torch.float64),
+    "fit_sgd": lambda size: Sgd(80 * size, 1000, 2, 50, 1),
+    "fit_rolling": lambda size: Rolling(6 * size, 5000, 3, 252, dtype=torch.float64),
+}
+
+
+@on_linux
+@pytest.mark.parametrize("name", LARGE_JOBS, ids=range(len(LARGE_JOBS)))
+def test_memory(name, quick, rows):
+    if quick and name != "fit":
+        pytest.skip("the other memory cases: this is a quick run")
+    job = LARGE_JOBS[name](5 if quick else 1000)
+    ours = job.contenders()[0]
+    ours.check(ours.call())
+    limit = max(1024, sum(part.nbytes for part in job.inputs) / MIB / 4)
+    rows.append(limited_row("memory", f"{name}: {job.label}", _scratch_bytes(job.fit) / MIB, limit, "MiB"))
+
+
+@on_linux
+def test_memory_map_under_a_cap(tmp_path, quick, rows):
+    cap, path = 32 if quick else 512, tmp_path / "table.bin"
+    try:
+        used = in_new_process("capped", path, cap)
+    finally:
+        path.unlink(missing_ok=True)
+    rows.append(
+        limited_row("memory", f"a memory map of {MAP_OVER_CAP * cap:,} MiB, under a cap", used, cap, "MiB")
+    )
