@@ -34,10 +34,10 @@ class Sgd(Dense):
 
     @cached_property
     def minibatches(self) -> Tensor:
-        """The rows of each step. With a zero feature and y the row number, a step's loss names its row."""
-        rows = torch.arange(self.n_rows, dtype=torch.float64, device=self.device)
+        """The rows of each step. With zero features and y the row number, a step's loss names its row."""
+        rows = torch.arange(self.n_rows, dtype=self.dtype, device=self.device)
         options = {"batch_size": 1, "epochs": self.epochs, "standardize": False, "history": "step"}
-        losses = gpureg.fit_sgd(0 * rows, rows, lr=1, intercept=False, **options).history
+        losses = gpureg.fit_sgd(0 * self.inputs[0][0], rows, lr=1, intercept=False, **options).history
         orders = (2 * losses).sqrt().round().view(self.epochs, -1)
         assert (orders.sort().values == rows).all()
         return orders.long().view(-1, self.batch_size)
