@@ -10,6 +10,8 @@ from types import ModuleType
 
 import torch
 
+from .operators import constant_when_compiled
+
 CPU = torch.device("cpu")
 
 _PACKAGES = {"cpu": "gpureg.kernels.cpu", "cuda": "gpureg.kernels.cuda"}
@@ -19,6 +21,11 @@ _OLDEST_CAPABILITY = (8, 0)  # float64 `tl.dot` needs it
 def kernels_for(device: torch.device) -> ModuleType:
     """The back end for tensors on `device`."""
     return importlib.import_module(_PACKAGES[device.type])
+
+
+@constant_when_compiled
+def backend_name(device: torch.device) -> str:
+    return kernels_for(device).NAME
 
 
 @cache
@@ -61,6 +68,7 @@ def requested_device(device: str | torch.device) -> torch.device:
     return wanted if wanted.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 
+@constant_when_compiled
 def place(home: torch.device, device: str | torch.device | None) -> tuple[torch.device, torch.device]:
     """For data on `home`: where to keep it, and where to work on it."""
     reason = None if home.type == "cpu" else obstacle(home)

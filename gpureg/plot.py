@@ -88,7 +88,7 @@ def loss(fit: Fit, *, ax: "Axes | None" = None) -> "Axes":
             label = f"{share}diverged" if label is None else f"{label} ({share}diverged)"
         _band(ax, np.arange(1, curves.shape[1] + 1), curves, label)
         shown += [curves[~diverged].ravel()]
-        any_diverged |= diverged.any()
+        any_diverged |= bool(diverged.any())
         by_step |= curves.shape[1] > _numbers(run.n_iter).max() + 1
     values = np.concatenate(shown)
     values = values[(values > 0) & (values < _HUGE)]

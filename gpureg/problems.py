@@ -13,6 +13,7 @@ from .groups import Grouping, group_rows
 from .kernels.records import Rule
 from .kernels.rows import Rows
 from .kernels.rules import FLOAT64_EPS
+from .operators import Operator
 
 _SCANNED_AT_ONCE = 1 << 26
 
@@ -39,6 +40,7 @@ class Problems(NamedTuple):
     min_obs: int | None
     output: Output
     device: torch.device  # where the kernels run
+    sources: tuple[Any, ...] = ()  # the x, y and weights of `rows` before they were broadcast
 
     @property
     def n_params(self) -> int:
@@ -83,7 +85,8 @@ def problems_of(
     dtype = torch.promote_types(result_dtype(X, tensors["X"]), result_dtype(y, tensors["y"]))
     tensors = {name: tensor if tensor.device == kept else tensor.to(kept) for name, tensor in tensors.items()}
 
-    x, targets, row_weights = shapes.align(tensors["X"], tensors["y"], tensors.get("weights"), axis)
+    sources = shapes.match(tensors["X"], tensors["y"], tensors.get("weights"), axis)
+    x, targets, row_weights = shapes.expanded(*sources)
     rows = Rows(x, targets, row_weights, x.shape[-2], omit_nan=nan_policy == "omit")
     shape, labels = tuple(targets.shape[:-1]), None
     if groups is not None or offsets is not None:
@@ -92,7 +95,7 @@ def problems_of(
     penalties = penalties_of(ridge, shape, kept, may_wait)
     if nan_policy == "raise":
         _refuse_nan(rows, tensors, axis)
-    return Problems(rows, shape, labels, intercept, penalties, min_obs, Output(dtype, home), work)
+    return Problems(rows, shape, labels, intercept, penalties, min_obs, Output(dtype, home), work, sources)
 
 
 def _grouped(table: Rows, groups: Array | None, offsets: Array | None) -> tuple[Array, Rows]:
@@ -108,22 +111,34 @@ def _grouped(table: Rows, groups: Array | None, offsets: Array | None) -> tuple[
     else:
         grouping = group_rows(groups, table.longest, table.device)
     starts, stops = grouping.offsets[:-1], grouping.offsets[1:]
-    longest = int((stops - starts).max()) if len(starts) else 0
-    return grouping.labels, table._replace(longest=longest, starts=starts, stops=stops, index=grouping.index)
+    rows = table._replace(starts=starts, stops=stops, index=grouping.index)
+    if not torch.compiler.is_compiling():  # a compiled fit finds it when it runs
+        rows = rows._replace(longest=shapes.longest_group(starts, stops))
+    return grouping.labels, rows
 
 
 def _from_offsets(offsets: Array, n_rows: int, device: torch.device) -> Grouping:
     edges = as_tensor(offsets, "offsets")
     if edges.is_floating_point() or edges.dtype == torch.bool:
         raise TypeError(f"offsets must be integers, not {edges.dtype}. To group by labels, pass groups=.")
-    edges = edges.to(device, torch.int64).contiguous()
+    (edges,) = _CHECKED_OFFSETS([edges.to(device, torch.int64)], [n_rows], waits=True)
+    labels = torch.arange(len(edges) - 1, device=device)
+    return Grouping(labels if gives_tensors(offsets) else labels.numpy(force=True), edges, None)
+
+
+def _checked_offsets(edges: Tensor, settings: list[int]) -> tuple[Tensor]:
+    (n_rows,) = settings
     if edges.ndim != 1 or not len(edges) or edges[0] != 0 or edges[-1] != n_rows or (edges.diff() < 0).any():
         raise ValueError(
             f"offsets must be one array that rises from 0 to the number of rows, {n_rows}: "
             "group g is rows offsets[g]:offsets[g + 1]."
         )
-    labels = torch.arange(len(edges) - 1, device=device)
-    return Grouping(labels if gives_tensors(offsets) else labels.numpy(force=True), edges, None)
+    return (edges.clone(memory_format=torch.contiguous_format),)
+
+
+_CHECKED_OFFSETS = Operator(
+    "offsets", _checked_offsets, lambda edges, _: (edges.new_empty(edges.shape),), n_inputs=1
+)
 
 
 def penalties_of(ridge: Any, shape: tuple[int, ...], device: torch.device, may_wait: bool) -> Tensor | None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import checks, display, inference, prediction
 from .arrays import Array
-from .backends import kernels_for
+from .backends import backend_name
 from .curves import Curves
 from .groups import find_groups
 from .kernels.rules import Status
@@ -63,6 +63,8 @@ class Fit:
     ((2, 1), [True, True], [-5.0])
     """
 
+    _params: Array = None  # `params`, once it has been read
+
     def __init__(self, values: Values, setup: Setup, sweep: "Fit | None" = None) -> None:
         self._values, self._setup, self._sweep = values, setup, sweep
         self._is_sweep = False  # whether the first axis runs over learning rates
@@ -81,7 +83,7 @@ class Fit:
             values = Values._make(
                 None if field is None else field.view(shape + field.shape[1:]) for field in values
             )
-        backend = kernels_for(problems.device).NAME
+        backend = backend_name(problems.device)
         return cls(values, Setup(method, problems.intercept, cov, backend, problems.output, problems.labels))
 
     def _out(self, values: Tensor) -> Array:
@@ -109,10 +111,13 @@ class Fit:
         group = group[(0,) * (group.ndim - 1)]
         return labels[group.to(labels.device) if isinstance(labels, Tensor) else group.numpy(force=True)]
 
-    @cached_property
+    @property
     def params(self) -> Array:
         """(..., p): the intercept, if one was fitted, then the coefficients."""
-        return self._out(self._values.params)
+        params = self._out(self._values.params) if self._params is None else self._params
+        if params.requires_grad if self._values.params.requires_grad else True:  # not one read under no_grad
+            self._params = params
+        return params
 
     @property
     def coef(self) -> Array:
@@ -291,6 +296,13 @@ class Fit:
         return type(self)(
             values, self._setup, None if self._sweep is None else self._sweep[(slice(None), *key)]
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the numbers, and no autograd graph."""
+        return self.__dict__ | {
+            "_values": self._values._replace(params=self._values.params.detach()),
+            "_params": None,
+        }
 
     def __len__(self) -> int:
         if not self.shape:

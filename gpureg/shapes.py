@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from . import checks
+from .kernels.rows import Rows
 from .kernels.rules import MAX_FEATURES
 
 
@@ -58,8 +59,8 @@ def _remedy(x: Tensor, y: Tensor, axis: int) -> str:
     return "Their leading axes must be equal, or 1."
 
 
-def align(x: Tensor, y: Tensor, weights: Tensor | None, axis: int) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Views of shapes (*batch, n, d), (*batch, n) and (*batch, n)."""
+def match(x: Tensor, y: Tensor, weights: Tensor | None, axis: int) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Views that broadcast to (*batch, n, d), (*batch, n) and (*batch, n)."""
     axis = checks.whole_number("axis", axis)
     design = as_design(x)
     n_rows, designs = design.shape[-2], design.shape[:-2]
@@ -83,7 +84,35 @@ def align(x: Tensor, y: Tensor, weights: Tensor | None, axis: int) -> tuple[Tens
                 f"weights of shape {given} do not broadcast like y of shape {tuple(y.shape)}. "
                 f"Pass one weight for each row, ({n_rows},), or for each value of y."
             )
-        batch, weights = full[:-1], weights.expand(full)
-    if batch != designs:
-        design = design.expand(*batch, -1, -1)
-    return design, targets if batch == targets.shape[:-1] else targets.expand(*batch, -1), weights
+    return design, targets, weights
+
+
+def expanded(x: Tensor, y: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The views of `match`, broadcast."""
+    if x.shape[:-1] == y.shape and (weights is None or weights.shape == y.shape):
+        return x, y, weights
+    full = broadcast(x.shape[:-1], y.shape, () if weights is None else weights.shape)
+    assert full is not None
+    return x.expand(*full, -1), y.expand(full), None if weights is None else weights.expand(full)
+
+
+def align(x: Tensor, y: Tensor, weights: Tensor | None, axis: int) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Views of shapes (*batch, n, d), (*batch, n) and (*batch, n)."""
+    return expanded(*match(x, y, weights, axis))
+
+
+def longest_group(starts: Tensor, stops: Tensor) -> int:
+    return int((stops - starts).max()) if len(starts) else 0
+
+
+def rows_of(
+    x: Tensor,
+    y: Tensor,
+    weights: Tensor | None,
+    starts: Tensor | None = None,
+    stops: Tensor | None = None,
+    index: Tensor | None = None,
+) -> Rows:
+    """The views of `match` as a dense batch, or as groups of a table. Groups wait for the device."""
+    longest = x.shape[-2] if starts is None or stops is None else longest_group(starts, stops)
+    return Rows(*expanded(x, y, weights), longest, True, None, starts, stops, index)

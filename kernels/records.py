@@ -96,3 +96,24 @@ class Solution(NamedTuple):
         """`centre`, `basis` and `pivots`, which must have been kept."""
         assert self.centre is not None and self.basis is not None and self.pivots is not None
         return self.centre, self.basis, self.pivots
+
+
+class Forms(NamedTuple):
+    """What the backward kernel differentiates: the sum over rows of `w * (v0 * v1 + v2 * v3)`.
+
+    The values v are `factors @ (1, row - centre)`. A row counts unless its weight is zero or NaN, or v0
+    is not finite; so NaN for v0's constant leaves out a whole item. Negative weights count.
+    """
+
+    centre: Tensor  # (items, d + 1)
+    factors: Tensor  # (items, K, d + 2), with K 2 or 4
+
+
+class RowGradients(NamedTuple):
+    """Where the backward kernel writes, each optional. A row that does not count gets zeros."""
+
+    x: Tensor | None  # shaped and typed like `rows.x`, as the next two are like theirs
+    y: Tensor | None
+    weights: Tensor | None
+    scores: Tensor | None  # (*batch, n, K): w * v
+    totals: Tensor | None  # (items, d + 1): the sum of w * (1, x - centre)

@@ -1,5 +1,6 @@
 """The Numba back end."""
 
+from .backward import pull_back
 from .cross import cross
 from .descent import descend
 from .factor import factor
@@ -24,6 +25,7 @@ __all__ = [
     "moments",
     "piece_rows",
     "project",
+    "pull_back",
     "residuals",
     "roll",
     "row_order",

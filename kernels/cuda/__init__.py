@@ -1,5 +1,6 @@
 """The Triton back end."""
 
+from .backward import pull_back
 from .cross import cross
 from .factor import factor
 from .moments import moments, piece_rows
@@ -15,6 +16,7 @@ __all__ = [
     "moments",
     "piece_rows",
     "project",
+    "pull_back",
     "residuals",
     "solve",
 ]

@@ -1,0 +1,146 @@
+"""The backward pass over the rows, for fits and for residuals."""
+
+import math
+
+from ..records import Forms, RowGradients
+from ..rows import Rows
+from .launch import address, inline, kernel, spread
+from .project import combine
+from .reader import BLOCK, PITCH, TILE_ROWS, Reader, Span, locate, new_tile, read_tile, reader_of, row_at
+from .simd import Pointer, advance, fma, load, pointer, splat, store, total, where
+
+
+@inline
+def _weigh(
+    reader: Reader, span: Span, first: int, count: int, values: Pointer, n_forms: int, out: Pointer
+) -> None:
+    """From each form's `values`, fill the columns of `out`: the weight, its gradient, then the scores."""
+    zero = splat(0.0, BLOCK)
+    if reader.weights:
+        for t in range(count):
+            out[t] = span.weights[row_at(reader, first + t) * reader.weight_row]
+        store(out, count, zero)
+    for t in range(0, count, BLOCK):
+        weight = load(out, t, zero) if reader.weights else zero + 1.0
+        counts = (abs(weight) > 0.0) & (abs(load(values, t, zero)) < math.inf)
+        products = zero
+        for k in range(0, n_forms, 2):
+            left, right = load(values, k * PITCH + t, zero), load(values, (k + 1) * PITCH + t, zero)
+            products = fma(left, right, products)
+            store(out, (k + 2) * PITCH + t, where(counts, weight * left, 0.0))
+            store(out, (k + 3) * PITCH + t, where(counts, weight * right, 0.0))
+        store(out, t, where(counts, weight, 0.0))
+        store(out, PITCH + t, where(counts, products, 0.0))
+    store(out, count, zero)
+
+
+@inline
+def _write_column(
+    reader: Reader, first: int, count: int, values: Pointer, target: Pointer, stride: int
+) -> None:
+    if reader.row_index:
+        for t in range(count):
+            target[row_at(reader, first + t) * stride] = values[t]
+    else:
+        for t in range(count):
+            target[(first + t) * stride] = values[t]
+
+
+@inline
+def _derivative(
+    scores: Pointer, count: int, factors: Pointer, width: int, n_forms: int, out: Pointer
+) -> None:
+    """The derivative in the column that `factors` points to: each score times its partner's factor."""
+    zero = splat(0.0, BLOCK)
+    for k in range(0, n_forms, 2):
+        left, right = factors[k * width], factors[(k + 1) * width]
+        for t in range(0, count, BLOCK):
+            value = fma(load(scores, k * PITCH + t, zero), right, load(out, t, zero) if k else zero)
+            store(out, t, fma(load(scores, (k + 1) * PITCH + t, zero), left, value))
+
+
+@inline
+def _write_rows(
+    reader: Reader, first: int, count: int, scores: Pointer, slopes: Pointer, n_forms: int, target: Pointer
+) -> None:
+    """The same for all of x at once, along each row. The last vector overlaps the one before."""
+    zero, d = splat(0.0, BLOCK), reader.n_features
+    for t in range(count):
+        row, a, b = advance(target, row_at(reader, first + t) * d), scores[t], scores[PITCH + t]
+        for start in range(0, d, BLOCK):
+            j = min(start, d - BLOCK)
+            value = fma(load(slopes, j, zero), b, load(slopes, d + 2 + j, zero) * a)
+            if n_forms > 2:
+                value = fma(load(slopes, 2 * (d + 2) + j, zero), scores[3 * PITCH + t], value)
+                value = fma(load(slopes, 3 * (d + 2) + j, zero), scores[2 * PITCH + t], value)
+            store(row, j, value)
+
+
+@inline
+def _add_totals(tile: Pointer, count: int, weights: Pointer, n_columns: int, totals: Pointer) -> None:
+    zero = splat(0.0, BLOCK)
+    for column in range(n_columns):
+        value = zero
+        for t in range(0, count, BLOCK):
+            weight = load(weights, t, zero)
+            value += where(weight != 0.0, weight * load(tile, column * PITCH + t, zero), 0.0)
+        totals[column] += total(value)
+
+
+@kernel
+def _pull_back(
+    reader: Reader, first: int, last: int, forms: Forms, n_forms: int, out: RowGradients, scratch: int
+) -> None:
+    d, tile = reader.n_features, pointer(scratch, 0.0)
+    width, values = d + 2, advance(tile, (d + 2) * PITCH)
+    weights = advance(values, n_forms * PITCH)
+    scores = advance(weights, 2 * PITCH)
+    for item in range(first, last):
+        span = locate(reader, item)
+        centre = advance(pointer(forms.centre, 0.0), item * (d + 1))
+        factors = advance(pointer(forms.factors, 0.0), item * n_forms * width)
+        totals = advance(pointer(out.totals, 0.0), item * (d + 1))
+        of_x = advance(pointer(out.x, reader.x_like), span.output * d)
+        for column in range(d + 1 if out.totals else 0):
+            totals[column] = 0.0
+        for position in range(span.start, span.stop, TILE_ROWS):
+            count = min(TILE_ROWS, span.stop - position)
+            read_tile(reader, span, position, count, centre, tile)
+            for k in range(n_forms):
+                combine(tile, count, advance(factors, k * width), width, advance(values, k * PITCH))
+            _weigh(reader, span, position, count, values, n_forms, weights)
+            if out.x and d >= BLOCK:
+                _write_rows(reader, position, count, scores, advance(factors, 1), n_forms, of_x)
+            for column in range(0 if out.x and d < BLOCK else d, d + 1 if out.y else d):
+                _derivative(scores, count, advance(factors, column + 1), width, n_forms, values)
+                if column < d:
+                    _write_column(reader, position, count, values, advance(of_x, column), d)
+                else:
+                    _write_column(
+                        reader,
+                        position,
+                        count,
+                        values,
+                        advance(pointer(out.y, reader.y_like), span.output),
+                        1,
+                    )
+            if out.weights:
+                of_weights = advance(pointer(out.weights, reader.weight_like), span.output)
+                _write_column(reader, position, count, advance(weights, PITCH), of_weights, 1)
+            for k in range(n_forms if out.scores else 0):
+                target = advance(pointer(out.scores, 0.0), span.output * n_forms + k)
+                _write_column(reader, position, count, advance(scores, k * PITCH), target, n_forms)
+            if out.totals:
+                _add_totals(tile, count, weights, d + 1, totals)
+
+
+def pull_back(rows: Rows, forms: Forms, out: RowGradients) -> None:
+    """Write the gradients of `forms` for each row of each item, in the fields that `out` has."""
+    reader, n_forms, width = reader_of(rows), forms.factors.shape[1], rows.n_features + 2
+    given, targets = Forms._make(map(address, forms)), RowGradients._make(map(address, out))
+
+    def task(first: int, last: int) -> None:
+        tile = new_tile(width + 2 * n_forms + 2).zero_()
+        _pull_back(reader, first, last, given, n_forms, targets, address(tile))
+
+    spread(task, rows.n_items, 100 + rows.longest * width * 3)

@@ -1,0 +1,85 @@
+"""The backward pass over the rows, for fits and for residuals."""
+
+import triton
+import triton.language as tl
+
+from ..records import Forms, RowGradients
+from ..rows import Rows
+from .launch import WARP, launch
+from .reader import INFINITY, Reader, fetch_target, fetch_tile, locate, reader_of, row_at
+
+_VALUES_PER_THREAD = 4
+_SHORT = 64  # items of up to so many rows get one warp
+
+
+@triton.jit
+def _pull_back(
+    reader: Reader,
+    forms: Forms,
+    out: RowGradients,
+    K: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """One program for each item. A tile holds whole rows, and no two programs write the same place."""
+    item, columns = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
+    d = reader.n_features // reader.vector * reader.vector  # shows the compiler that rows are whole vectors
+    span, inside = locate(reader, item, item >= 0), columns < d
+    centre = tl.load(forms.centre + item * (d + 1) + columns, mask=inside, other=0.0)
+    y_centre = tl.load(forms.centre + item * (d + 1) + d)
+    constants: tl.tuple = ()
+    slopes: tl.tuple = ()
+    y_slopes: tl.tuple = ()
+    for k in tl.static_range(K):
+        factors = forms.factors + (item * K + k) * (d + 2)
+        constants += (tl.load(factors),)
+        slopes += (tl.load(factors + 1 + columns, mask=inside, other=0.0)[None, :],)
+        y_slopes += (tl.load(factors + 1 + d),)
+    weight_sums, x_sums = tl.full((ROWS,), 0.0, tl.float64), tl.full((ROWS, COLUMNS), 0.0, tl.float64)
+
+    for step in range(span.start, span.stop, ROWS):
+        position = step + tl.arange(0, ROWS).to(tl.int64)
+        mask = position < span.stop
+        row = row_at(reader, position, mask)
+        x = fetch_tile(reader, span, row, mask, columns).to(tl.float64) - centre[None, :]
+        y, weight = fetch_target(reader, span, row, mask)
+        y, weight = y.to(tl.float64) - y_centre, weight.to(tl.float64)
+        values: tl.tuple = ()
+        for k in tl.static_range(K):
+            values += (tl.sum(x * slopes[k], 1) + (y * y_slopes[k] + constants[k]),)
+        counts = mask & (tl.abs(weight) > 0) & (tl.abs(values[0]) < INFINITY)
+        place = span.output + row
+        of_x, of_y = tl.full((ROWS, COLUMNS), 0.0, tl.float64), tl.full((ROWS,), 0.0, tl.float64)
+        for k in tl.static_range(K):
+            score = tl.where(counts, weight * values[k], 0.0)
+            of_x += score[:, None] * slopes[k ^ 1]
+            of_y += score * y_slopes[k ^ 1]
+            if out.scores is not None:
+                tl.store(out.scores + (place * K + k), score, mask=mask)
+        if out.x is not None:
+            tl.store(
+                out.x + (place * d)[:, None] + columns[None, :], of_x, mask=mask[:, None] & inside[None, :]
+            )
+        if out.y is not None:
+            tl.store(out.y + place, of_y, mask=mask)
+        if out.weights is not None:
+            products = values[0] * values[1]
+            if K > 2:
+                products += values[2] * values[3]
+            tl.store(out.weights + place, tl.where(counts, products, 0.0), mask=mask)
+        if out.totals is not None:
+            weight_sums += tl.where(counts, weight, 0.0)
+            x_sums += tl.where(counts[:, None], weight[:, None] * x, 0.0)
+
+    if out.totals is not None:
+        tl.store(out.totals + item * (d + 1), tl.sum(weight_sums, 0))
+        tl.store(out.totals + item * (d + 1) + 1 + columns, tl.sum(x_sums, 0), mask=inside)
+
+
+def pull_back(rows: Rows, forms: Forms, out: RowGradients) -> None:
+    """Write the gradients of `forms` for each row of each item, in the fields that `out` has."""
+    columns = triton.next_power_of_2(max(1, rows.n_features))
+    warps = 1 if rows.longest <= _SHORT and columns <= 16 else min(16, max(4, columns // WARP))
+    tile_rows = max(1, WARP * warps * min(columns, _VALUES_PER_THREAD) // columns)
+    arguments = (reader_of(rows), forms, out, forms.factors.shape[1], tile_rows, columns)
+    launch(_pull_back, rows.n_items, rows.device, *arguments, warps=warps)
