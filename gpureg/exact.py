@@ -6,8 +6,8 @@ from . import checks
 from .arrays import Array
 from .covariance import check_cov
 from .exact_values import Method, solve_problems
-from .exact_values import values_of as values_of
 from .gradients import solve_recorded
+from .lazy import any_lazy, fit_lazy
 from .operators import records_gradients
 from .problems import problems_of
 from .result import Fit
@@ -63,6 +63,8 @@ def fit(
     >>> result.params.round(6).tolist()
     [[1.0, 2.0], [5.0, -1.0]]
     """
+    if any_lazy(X, y, weights, groups):
+        return fit_lazy(fit, locals())
     compiling = torch.compiler.is_compiling()
     checks.choice("singular", singular, ("drop", "min_norm"))
     repair = checks.flag("repair", repair)

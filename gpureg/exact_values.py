@@ -66,7 +66,7 @@ def solve_problems(problems: Problems, method: Method, keep_factor: bool = False
         if cov not in (None, "classical"):
             values = values._replace(cov_meat=robust_meat(solution, rows, problems.intercept, str(cov), lags))
         if shortest:
-            _shorten(values, solution, problems.intercept, repair)
+            shorten(values, solution, problems.intercept, repair)
         return Solved._make(values[:8] + (solution.factor if keep_factor else (None,) * 3))
 
     scratch = 5 * sums_bytes(problems.rows) if cov is not None or shortest else 0
@@ -85,7 +85,7 @@ def values_of(solution: Solution, rule: Rule, cov: str | None) -> Values:
     return Values(params, status, n_obs, rss, r2, rank=rank, cov_root=root)
 
 
-def _shorten(values: Values, solution: Solution, intercept: bool, may_wait: bool) -> None:
+def shorten(values: Values, solution: Solution, intercept: bool, may_wait: bool) -> None:
     """Give each rank-deficient item of `values` its shortest coefficients."""
     deficient = solution.status == Status.RANK_DEFICIENT
     items = deficient.nonzero()[:, 0] if may_wait else slice(None)

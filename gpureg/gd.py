@@ -9,6 +9,7 @@ from .iterative import Course, Logbook, Outcome, judged, new_runs, penalised, ra
 from .kernels import training
 from .kernels.rows import Rows
 from .landscape import Landscape, curvature_of
+from .lazy import any_lazy, fit_lazy
 from .parts import map_items, moved
 from .problems import problems_of
 from .result import Fit, Values
@@ -63,6 +64,8 @@ def fit_gd(
     >>> result.params.round(6).tolist(), bool(result.ok)
     ([50.0, 0.1], True)
     """
+    if any_lazy(X, y, weights, groups):
+        return fit_lazy(fit_gd, locals())
     rates, tol = rates_of(lr), checks.number("tol", tol, zero=True)
     max_iter, standardize = (
         checks.whole_number("max_iter", max_iter, 1),

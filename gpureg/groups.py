@@ -35,13 +35,15 @@ def group_rows(groups: Array, n_rows: int, device: torch.device) -> Grouping:
     """Order the rows by label, keeping their order within a group. Rows with no label are left out."""
     if isinstance(groups, Grouping):
         return groups.to(device)
+    if isinstance(groups, Coded):
+        return _group_codes(groups).to(device)
     if not gives_tensors(groups):
         column = as_column(groups)
-        _check_length(len(column), n_rows)
+        check_length(len(column), n_rows)
         return _group_on_host(column).to(device)
     tensor = groups.detach() if isinstance(groups, Tensor) else torch.from_dlpack(groups)
     check_shape(tensor.shape)
-    _check_length(len(tensor), n_rows)
+    check_length(len(tensor), n_rows)
     if device.type == "cuda" and n_rows and tensor.dtype not in _UNSORTABLE:
         grouping = group_with_torch(tensor.to(device))
     else:
@@ -50,7 +52,7 @@ def group_rows(groups: Array, n_rows: int, device: torch.device) -> Grouping:
     return grouping._replace(labels=labels)
 
 
-def _check_length(n_labels: int, n_rows: int) -> None:
+def check_length(n_labels: int, n_rows: int) -> None:
     if n_labels != n_rows:
         raise ValueError(
             f"groups has shape ({n_labels},), but X has {n_rows} rows. Pass one label for each row, "
@@ -76,10 +78,10 @@ def _group_on_host(column: Any) -> Grouping:
         if starts is not None:
             labels = np.asarray(column[starts], column.dtype.newbyteorder("="))
             return Grouping(labels, torch.from_numpy(np.append(starts, len(column))), None)
-    return group_codes(encode(column))
+    return _group_codes(encode(column))
 
 
-def group_codes(coded: Coded) -> Grouping:
+def _group_codes(coded: Coded) -> Grouping:
     """The grouping of coded labels, on the CPU."""
     from .kernels.cpu.labels import counting_sort
 
@@ -112,6 +114,14 @@ def group_with_torch(labels: Tensor) -> Grouping:
     return grouping._replace(labels=labels[grouping.first_rows()])
 
 
+def unite(parts: Sequence[Array], device: torch.device) -> tuple[Array, Tensor]:
+    """The sorted union of sets of labels, and the place in it of each of their labels in turn."""
+    joined = joined_labels(parts)
+    labels, offsets, index = group_rows(joined, len(joined), device)
+    places = torch.repeat_interleave(offsets.diff(), output_size=len(joined))
+    return labels, places if index is None else torch.empty_like(places).index_copy_(0, index, places)
+
+
 def joined_labels(parts: Sequence[Array]) -> Array:
     """Arrays of labels end to end, in a type that changes none of them."""
     if all(isinstance(part, Tensor) and part.dtype == parts[0].dtype for part in parts):
@@ -123,12 +133,14 @@ def joined_labels(parts: Sequence[Array]) -> Array:
 
 def find_groups(known: Array, wanted: Array) -> Tensor:
     """The position in `known` (in any order) of each of `wanted`, or -1, as an int64 tensor on the CPU."""
+    if isinstance(wanted, Coded):
+        found = np.append(find_groups(known, wanted.labels).numpy(), -1)
+        return torch.from_numpy(found[wanted.codes - wanted.base])
     known, wanted = as_column(known), as_column(wanted)
     if not len(known):
         return torch.from_numpy(np.full(len(wanted), -1, np.int64))
     if not isinstance(wanted, np.ndarray) or np.ma.is_masked(wanted) or wanted.dtype.names:
-        codes, labels, base = encode(wanted)
-        return torch.from_numpy(np.append(find_groups(known, labels).numpy(), -1)[codes - base])
+        return find_groups(known, encode(wanted))
     if known.dtype.kind == "M" and wanted.dtype.kind != "M":
         wanted = np.array([_as_time(label) for label in wanted.tolist()], "M8")
     kinds = {known.dtype.kind, wanted.dtype.kind}

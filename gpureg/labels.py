@@ -57,7 +57,7 @@ def as_column(groups: Array) -> Any:
     refuse_lazy(groups, "groups")
     if isinstance(groups, list | tuple | range):
         if len(groups) and isinstance(groups[0], torch.Tensor):
-            groups = [label.tolist() for label in groups]
+            groups = [torch.as_tensor(label).tolist() for label in groups]
         return _narrowed(groups)
     if gives_tensors(groups):
         tensor = groups if isinstance(groups, torch.Tensor) else torch.from_dlpack(groups)
@@ -92,6 +92,8 @@ def encode(column: Any) -> Coded:
             distinct = distinct.tz_convert(None)
         return _through(codes, encode(np.asarray(distinct)))
     if library == "pyarrow":
+        if column.null_count == len(column):  # Arrow cannot make an empty dictionary of every type
+            return Coded(np.full(len(column), -1), np.empty(0, object))
         encoded = column.dictionary_encode()
         encoded = encoded.combine_chunks() if hasattr(encoded, "chunks") else encoded
         distinct = encoded.dictionary.to_numpy(zero_copy_only=False)
@@ -109,7 +111,7 @@ def encode(column: Any) -> Coded:
         low, high = int(column.min()), int(column.max())
         if high - low <= len(column) and high < 2**63 - 1:
             labels = np.arange(low, high + 1).astype(column.dtype.newbyteorder("="))
-            return Coded(np.require(column, np.int64, "CA"), labels, low)
+            return Coded(np.require(column, np.int64, ["C", "A"]), labels, low)
     return _encode_by_hashing(column)
 
 
@@ -149,8 +151,13 @@ def _encode_by_hashing(values: np.ndarray) -> Coded:
     from .kernels.cpu.labels import map_slices, number_distinct
 
     kind, words = values.dtype.kind, max(1, -(-values.itemsize // 8))
-    padded = {"U": f"U{2 * words}", "S": f"S{8 * words}", "M": values.dtype, "m": values.dtype}
-    wide = np.require(values, padded.get(kind, "i8" if kind == "b" else f"{kind}{8 * words}"), "CA")
+    padded: dict[str, Any] = {
+        "U": f"U{2 * words}",
+        "S": f"S{8 * words}",
+        "M": values.dtype,
+        "m": values.dtype,
+    }
+    wide = np.require(values, padded.get(kind, "i8" if kind == "b" else f"{kind}{8 * words}"), ["C", "A"])
     codes = np.empty(len(values), np.int64)
     found = map_slices(lambda _, rows: number_distinct(wide[rows], codes[rows]), len(wide), _MOST_HASH_TABLES)
     distinct = np.concatenate(found).astype(values.dtype.newbyteorder("="))

@@ -98,16 +98,21 @@ def problems_of(
     return Problems(rows, shape, labels, intercept, penalties, min_obs, Output(dtype, home), work, sources)
 
 
-def _grouped(table: Rows, groups: Array | None, offsets: Array | None) -> tuple[Array, Rows]:
+def check_table(shape: tuple[int, ...], groups: Array | None, offsets: Array | None) -> None:
+    """`shape` is that of X, broadcast against y."""
     if groups is not None and offsets is not None:
         raise ValueError("groups and offsets both describe the groups. Pass one of them.")
-    if table.y.ndim != 1:
+    if len(shape) != 2:
         raise ValueError(
             f"Groups need one long table, X (N, d) and y (N,), but the inputs broadcast to "
-            f"{tuple(table.x.shape)} and {tuple(table.y.shape)}. Fit each target in its own call."
+            f"{tuple(shape)} and {tuple(shape[:-1])}. Fit each target in its own call."
         )
+
+
+def _grouped(table: Rows, groups: Array | None, offsets: Array | None) -> tuple[Array, Rows]:
+    check_table(table.x.shape, groups, offsets)
     if groups is None:
-        grouping = _from_offsets(offsets, table.longest, table.device)
+        grouping = from_offsets(offsets, table.longest, table.device)
     else:
         grouping = group_rows(groups, table.longest, table.device)
     starts, stops = grouping.offsets[:-1], grouping.offsets[1:]
@@ -117,7 +122,7 @@ def _grouped(table: Rows, groups: Array | None, offsets: Array | None) -> tuple[
     return grouping.labels, rows
 
 
-def _from_offsets(offsets: Array, n_rows: int, device: torch.device) -> Grouping:
+def from_offsets(offsets: Array, n_rows: int, device: torch.device) -> Grouping:
     edges = as_tensor(offsets, "offsets")
     if edges.is_floating_point() or edges.dtype == torch.bool:
         raise TypeError(f"offsets must be integers, not {edges.dtype}. To group by labels, pass groups=.")

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import checks, display, inference, prediction
+from . import checks, display, inference, prediction, tables
 from .arrays import Array
 from .backends import backend_name
 from .curves import Curves
@@ -37,6 +37,11 @@ class Values(NamedTuple):
     run: Tensor | None = None  # in place of `history`: each problem's number in `Setup.curves`
     place: Tensor | None = None  # rolling fits: where each row lies in its series
     left_out: Tensor | None = None  # rolling fits: whether each row is unused
+    row: Tensor | None = None  # the row of the frame at which each rolling fit ends
+
+    def reshaped(self, shape: tuple[int, ...]) -> "Values":
+        """Values with one batch axis, as a batch of `shape`."""
+        return Values._make(None if field is None else field.view(shape + field.shape[1:]) for field in self)
 
 
 class Setup(NamedTuple):
@@ -50,6 +55,7 @@ class Setup(NamedTuple):
     labels: Array | None = None  # of the groups
     names: tuple[str, ...] | None = None  # of the features
     curves: Curves | None = None  # a history too large to lay out before it is asked for
+    origin: tables.Origin | None = None  # of a fit made from a frame
 
 
 class Fit:
@@ -80,9 +86,7 @@ class Fit:
         else:
             values = values._replace(n_rows=rows.lengths(), group=torch.arange(shape[0], device=rows.device))
         if len(shape) != 1:
-            values = Values._make(
-                None if field is None else field.view(shape + field.shape[1:]) for field in values
-            )
+            values = values.reshaped(shape)
         backend = backend_name(problems.device)
         return cls(values, Setup(method, problems.intercept, cov, backend, problems.output, problems.labels))
 
@@ -101,6 +105,11 @@ class Fit:
     def backend(self) -> str:
         """What ran: "triton" or "cpu"."""
         return self._setup.backend
+
+    @property
+    def _label_positions(self) -> Tensor | None:
+        """The position of each problem's label, or -1."""
+        return self._values.group
 
     @property
     def groups(self) -> Array | None:
@@ -255,11 +264,22 @@ class Fit:
         """(..., m) for X of (..., m, d), broadcast against the problems.
 
         A grouped fit takes X (N, d) and its `groups` (N,). An unknown group or a NaN row gives NaN.
+        A fit made from a frame also takes a frame, and gives a column in its order and with its index.
         """
+        if self._setup.origin and tables.is_frame(X):
+            return tables.frame_residuals(self, self._setup.origin, X, None, groups)
         return self._residuals(X, None, groups, -1)
 
-    def residuals(self, X: Array, y: Array, groups: Array | None = None, *, axis: int = -1) -> Array:
-        """(..., m): `y - predict(X)`, taken in float64. `axis` is the row axis of `y`."""
+    def residuals(
+        self, X: Array, y: Array | None = None, groups: Array | None = None, *, axis: int = -1
+    ) -> Array:
+        """(..., m): `y - predict(X)`, taken in float64. `axis` is the row axis of `y`.
+
+        With a frame, `y` is by default the column that was fitted.
+        """
+        y = tables.target_of(self, X, y)
+        if self._setup.origin and tables.is_frame(X):
+            return tables.frame_residuals(self, self._setup.origin, X, y, groups)
         return self._residuals(X, y, groups, axis)
 
     def _residuals(self, X: Array, y: Array | None, groups: Array | None, axis: int) -> Array:
@@ -324,6 +344,19 @@ class Fit:
         if position < 0:
             raise KeyError(f"No group has the label {label!r}. fit.groups lists them.")
         return self[..., position]
+
+    def to_frame(self, library: str | None = None) -> Any:
+        """A frame with a row for each fit: its keys, parameters, errors, `r2`, `n_obs` and `status`.
+
+        `library` is "pandas", "polars" or "pyarrow": by default that of the fitted frame, or pandas.
+
+        >>> import gpureg
+        >>> gpureg.fit([0, 1, 0, 1], [1, 3, 5, 4], groups=[7, 7, 9, 9]).to_frame()
+           group  intercept  coef_x0   r2  n_obs  status
+        0      7        1.0      2.0  1.0      2       0
+        1      9        5.0     -1.0  1.0      2       0
+        """
+        return tables.to_frame(self, library)
 
     def summary(self) -> str:
         """A table of one problem's parameters and errors, or of how a batch's parameters are spread."""

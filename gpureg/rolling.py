@@ -13,6 +13,7 @@ from .kernels.records import Rule, allocate
 from .kernels.rows import Rows
 from .kernels.rules import Status
 from .kernels.windows import ENDLESS, Fits
+from .lazy import any_lazy, fit_lazy
 from .parts import map_rows, moved
 from .problems import Problems, problems_of
 from .result import Setup, Values
@@ -63,6 +64,8 @@ def fit_rolling(
     >>> result.coef[:, 0].round(6).tolist()
     [nan, 1.0, 2.0, 3.0]
     """
+    if any_lazy(X, y, weights, groups, order):
+        return fit_lazy(fit_rolling, locals())
     length = ENDLESS if window is None else min(ENDLESS, checks.whole_number("window", window, 1))
     decay = 1.0 if halflife is None else 0.5 ** (1 / checks.number("halflife", halflife))
     problems = problems_of(

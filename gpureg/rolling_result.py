@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import checks, display, prediction, shapes
+from . import checks, display, prediction, shapes, tables
 from .arrays import Array, unexpanded
 from .groups import find_groups
 from .kernels.rows import Rows
@@ -78,6 +78,10 @@ class RollingFit(Fit):
         return self._values.place
 
     @property
+    def _label_positions(self) -> Tensor:
+        return self._places >> _GROUP_SHIFT
+
+    @property
     def groups(self) -> Array | None:
         """(G,): the sorted labels of a grouped fit's series."""
         return self._setup.labels
@@ -88,12 +92,17 @@ class RollingFit(Fit):
         `lag=1` is out of sample. A row with no such fit gives NaN. The fit knows each row's group, so
         `groups` is only checked against that.
         """
+        if self._setup.origin and tables.is_frame(X):
+            return tables.frame_residuals(self, self._setup.origin, X, None, groups, lag=lag)
         return self._paired(X, None, groups, -1, lag)
 
     def residuals(
-        self, X: Array, y: Array, groups: Array | None = None, *, axis: int = -1, lag: int = 0
+        self, X: Array, y: Array | None = None, groups: Array | None = None, *, axis: int = -1, lag: int = 0
     ) -> Array:
         """(..., n): `y - predict(X, lag=lag)`, taken in float64. `axis` is the row axis of `y`."""
+        y = tables.target_of(self, X, y)
+        if self._setup.origin and tables.is_frame(X):
+            return tables.frame_residuals(self, self._setup.origin, X, y, groups, lag=lag)
         return self._paired(X, y, groups, axis, lag)
 
     def _paired(self, X: Array, y: Array | None, groups: Array | None, axis: int, lag: int) -> Array:

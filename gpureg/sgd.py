@@ -6,6 +6,7 @@ from . import checks
 from .arrays import Array
 from .iterative import Logbook, rates_of, start_of
 from .kernels import training
+from .lazy import any_lazy, fit_lazy
 from .parts import map_items
 from .problems import problems_of
 from .result import Fit
@@ -77,6 +78,8 @@ def fit_sgd(
     >>> result.params.round(3).tolist(), bool(result.ok)
     ([50.0, 0.1], True)
     """
+    if any_lazy(X, y, weights, groups):
+        return fit_lazy(fit_sgd, locals())
     rates = rates_of(lr)
     timetable = Timetable.of(rates, schedule, epochs, shuffle, seed)
     batch_size, standardize = (

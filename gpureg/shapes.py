@@ -33,7 +33,7 @@ def as_design(x: Tensor) -> Tensor:
     return x if x.ndim > 1 else x[:, None]
 
 
-def _is_column(values: Tensor, x: Tensor) -> bool:
+def is_column(values: Tensor, x: Tensor) -> bool:
     return values.ndim == x.ndim and values.shape[-1] == 1 and values.shape[-2] == x.shape[-2] > 1
 
 
@@ -64,7 +64,7 @@ def match(x: Tensor, y: Tensor, weights: Tensor | None, axis: int) -> tuple[Tens
     axis = checks.whole_number("axis", axis)
     design = as_design(x)
     n_rows, designs = design.shape[-2], design.shape[:-2]
-    column = axis == -1 and _is_column(y, design)
+    column = axis == -1 and is_column(y, design)
     targets = y[..., 0] if column else _rows_last("y", y, axis)
     batch = broadcast(designs, targets.shape[:-1])
     if batch is None or targets.shape[-1] != n_rows or 0 < len(designs) < len(batch):
@@ -74,7 +74,7 @@ def match(x: Tensor, y: Tensor, weights: Tensor | None, axis: int) -> tuple[Tens
         )
     if weights is not None:
         given = tuple(weights.shape)
-        if weights.ndim > targets.ndim and axis == -1 and _is_column(weights, design):
+        if weights.ndim > targets.ndim and axis == -1 and is_column(weights, design):
             weights = weights[..., 0]
         elif weights.ndim > 1:
             weights = _rows_last("weights", weights, axis)

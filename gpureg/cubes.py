@@ -1,0 +1,184 @@
+"""`fit_xarray`: a regression along one dimension of a labelled array, at every other place."""
+
+import functools
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from . import checks
+from .extras import require
+from .methods import fit_function
+from .tables import named_results, repeated
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "D": 86_400, "Y": 31_557_600}  # a year of 365.25 days
+_LABELLED_OPTIONS = ("weights", "ridge")
+
+
+def fit_xarray(
+    y: Any,
+    x: Any = None,
+    *,
+    dim: Hashable,
+    time_unit: str | None = None,
+    method: str = "exact",
+    **options: Any,
+) -> Any:
+    """Regress a DataArray along `dim`, once for each place on its other dimensions.
+
+    Args:
+        y: A DataArray. The result is lazy if any input is backed by Dask.
+        x: The features, each broadcast against `y` by dimension name: a DataArray, the name of a
+            coordinate, a list or dict of those, or a Dataset. None fits a trend on the coordinate `dim`.
+        dim: The dimension that holds the rows.
+        time_unit: For features that are times: "s", "m", "h", "D" or "Y" (365.25 days). Dates count
+            from the earliest one.
+        method: "exact", "sgd", "gd" or "rolling".
+        options: Those of the method's own function. `weights` and `ridge` may be DataArrays.
+
+    Returns:
+        A Dataset over the other dimensions, with the variables of `Fit.to_frame`, and `time_unit`
+        and `time_origin` in its `attrs`.
+
+    >>> import gpureg, xarray as xr
+    >>> y = xr.DataArray([[1, 3, 5], [5, 4, 3]], coords={"site": ["a", "b"], "year": [0, 1, 2]})
+    >>> gpureg.fit_xarray(y, dim="year").coef_year.round(6).values.tolist()
+    [2.0, -1.0]
+    """
+    xr = require("xarray", "xarray")
+    if not isinstance(y, xr.DataArray):
+        raise TypeError(f"y must be a DataArray, not {type(y).__name__}. From a Dataset, pass ds['name'].")
+    if dim not in y.dims:
+        raise ValueError(f"y has no dimension {dim!r}. Pass dim= as one of {y.dims}.")
+    for name in {"groups", "offsets", "axis"} & set(options):
+        raise TypeError(f"fit_xarray takes no {name}=. Its problems lie along the other dimensions of y.")
+    features, attrs = _counted_in(time_unit, _features(xr, y, x, dim))
+    labelled = _labelled_options(xr, options, dim)
+    names = [str(name) for name in features]
+    block = functools.partial(_fit_block, method=method, names=names, labelled=list(labelled))
+    inputs = [y, *features.values(), *labelled.values()]
+    if any(array.chunks is not None for array in inputs):
+        inputs = [_whole_along(array, dim) for array in inputs]
+    cores = [[dim] if dim in array.dims else [] for array in inputs]
+
+    # A fit of no problems checks the options, and tells the names and types of the results.
+    empty = [np.ones((0, 1)[: 1 + len(core)], array.dtype) for array, core in zip(inputs, cores, strict=True)]
+    template = block(*empty, options=options | {"device": None})
+    results = xr.apply_ufunc(
+        lambda *arrays: tuple(block(*arrays, options=options).values()),
+        *inputs,
+        input_core_dims=cores,
+        output_core_dims=[[dim] if method == "rolling" else []] * len(template),
+        output_dtypes=[values.dtype for values in template.values()],
+        dask="parallelized",
+        dask_gufunc_kwargs={"allow_rechunk": True},
+        keep_attrs="drop_conflicts",  # for the coordinates' sake
+    )
+    if method == "rolling":
+        results = [array.transpose(*y.dims, ...) for array in results]
+    variables = {name: array.drop_attrs(deep=False) for name, array in zip(template, results, strict=True)}
+    return xr.Dataset(variables, attrs=attrs)
+
+
+def _features(xr: Any, y: Any, x: Any, dim: Hashable) -> dict[Hashable, Any]:
+    if isinstance(x, Mapping):
+        names, given = list(x), list(x.values())
+    else:
+        given = [dim] if x is None else list(x) if isinstance(x, list | tuple) else [x]
+        names = [one if isinstance(one, str) else getattr(one, "name", None) for one in given]
+        names = [f"x{number}" if name is None else name for number, name in enumerate(names)]
+    if twice := repeated(names):
+        raise ValueError(
+            f"Two features are called {twice[0]!r}. Name them in a dict: x={{'a': ..., 'b': ...}}."
+        )
+    features = {}
+    for name, feature in zip(names, given, strict=True):
+        if isinstance(feature, str):
+            if feature not in y.coords and feature not in y.dims:
+                raise ValueError(f"y has no coordinate {feature!r}. It has {list(y.coords)}.")
+            feature = y[feature]
+        features[name] = _along(xr, f"The feature {name!r}", feature, dim)
+        if dim not in features[name].dims:
+            raise ValueError(f"The feature {name!r} has dimensions {feature.dims}, without {dim!r}.")
+    return features
+
+
+def _along(xr: Any, title: str, values: Any, dim: Hashable) -> Any:
+    if isinstance(values, xr.DataArray):
+        return values
+    if np.ndim(values) != 1:
+        raise TypeError(f"{title} must be a DataArray, or a 1-D array along {dim!r}.")
+    return xr.DataArray(getattr(values, "values", values), dims=[dim])
+
+
+def _labelled_options(xr: Any, options: dict[str, Any], dim: Hashable) -> dict[str, Any]:
+    """Take out of `options` those that vary from place to place."""
+    labelled = {key: options.pop(key) for key in _LABELLED_OPTIONS if np.ndim(options.get(key, 0)) > 0}
+    if "weights" in labelled:
+        labelled["weights"] = _along(xr, "weights", labelled["weights"], dim)
+    if "ridge" in labelled and dim in getattr(labelled["ridge"], "dims", [dim]):
+        raise TypeError(f"ridge must be a number, or a DataArray without the dimension {dim!r}.")
+    if "weights" in labelled and dim not in labelled["weights"].dims:
+        raise ValueError(
+            f"weights must vary along {dim!r}, but its dimensions are {labelled['weights'].dims}."
+        )
+    return labelled
+
+
+def _is_date(feature: Any) -> bool:
+    """NumPy's dates, or objects such as those of a climate model's calendar."""
+    kind = feature.dtype.kind
+    return kind == "M" or (kind == "O" and feature.size > 0 and hasattr(feature.data.flat[0], "timetuple"))
+
+
+def _counted_in(
+    unit: str | None, features: dict[Hashable, Any]
+) -> tuple[dict[Hashable, Any], dict[str, str]]:
+    """The features with times as numbers of `unit`, and the attributes that say so."""
+    checks.choice("time_unit", unit, (None, *_SECONDS))
+    dates = [name for name, feature in features.items() if _is_date(feature)]
+    times = dates + [name for name, feature in features.items() if feature.dtype.kind == "m"]
+    if unit is None:
+        if times:
+            raise ValueError(
+                f"{times[0]!r} holds times, so its slope needs a unit. Pass time_unit='s', 'D' or 'Y'."
+            )
+        return features, {}
+    if not times:
+        raise ValueError("time_unit applies to dates and durations, and no feature holds any. Leave it out.")
+    attrs, counted = {"time_unit": unit}, dict(features)
+    if dates:
+        origin = min(features[name].min().values[()] for name in dates)
+        attrs["time_origin"] = str(origin)
+        counted |= {name: features[name].copy(data=features[name].data - origin) for name in dates}
+    for name in times:
+        elapsed = counted[name].astype("m8[us]") if counted[name].dtype == object else counted[name]
+        counted[name] = elapsed / np.timedelta64(_SECONDS[unit], "s")
+    return counted, attrs
+
+
+def _whole_along(array: Any, dim: Hashable) -> Any:
+    if len(array.chunksizes.get(dim, ())) <= 1:
+        return array
+    return array.chunk(dict.fromkeys(array.dims, "auto") | {dim: -1})
+
+
+def _fit_block(
+    y: np.ndarray,
+    *arrays: np.ndarray,
+    method: str,
+    names: list[str],
+    labelled: list[str],
+    options: dict[str, Any],
+) -> dict[str, np.ndarray]:
+    """Arrays have their rows last, and broadcast. The features come first, then the labelled options."""
+    columns, extras = arrays[: len(names)], dict(zip(labelled, arrays[len(names) :], strict=True))
+    shapes = [(*array.shape, 1) if key == "ridge" else array.shape for key, array in extras.items()]
+    y = np.broadcast_to(y, np.broadcast_shapes(y.shape, *shapes, *(column.shape for column in columns)))
+    if len(columns) > 1:
+        X = np.stack(np.broadcast_arrays(*columns), -1)
+    else:
+        X = columns[0][..., None] if columns else np.empty((y.shape[-1], 0), np.float32)
+    result = fit_function(method)(X[(None,) * (y.ndim + 1 - X.ndim)], y, **extras, **options)
+    result._setup = result._setup._replace(names=tuple(names))
+    return named_results(result)

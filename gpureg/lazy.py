@@ -1,0 +1,20 @@
+"""The door through which fit functions hand Dask collections over, without importing Dask."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .arrays import Array, is_lazy
+from .extras import require
+from .result import Fit
+
+
+def any_lazy(*values: Array) -> bool:
+    return any(is_lazy(value) for value in values if value is not None)
+
+
+def fit_lazy(function: Callable[..., Fit], arguments: dict[str, Any]) -> Fit:
+    """`function(**arguments)` on the current Dask scheduler."""
+    require("dask.array", "dask")
+    from .blocks import fit_blocks
+
+    return fit_blocks(function, dict(arguments))
