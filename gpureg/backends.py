@@ -10,7 +10,7 @@ from types import ModuleType
 
 import torch
 
-from .operators import constant_when_compiled
+from .tracing import constant_when_compiled
 
 CPU = torch.device("cpu")
 

@@ -11,6 +11,7 @@ from .lazy import any_lazy, fit_lazy
 from .operators import records_gradients
 from .problems import problems_of
 from .result import Fit
+from .tracing import are_tensors, between_graphs
 
 
 def fit(
@@ -63,7 +64,10 @@ def fit(
     >>> result.params.round(6).tolist()
     [[1.0, 2.0], [5.0, -1.0]]
     """
-    if any_lazy(X, y, weights, groups):
+    if torch.compiler.is_compiling():
+        if groups is not None or nan_policy == "raise" or not are_tensors(X, y, weights, offsets):
+            return between_graphs(fit, **locals())
+    elif any_lazy(X, y, weights, groups):
         return fit_lazy(fit, locals())
     compiling = torch.compiler.is_compiling()
     checks.choice("singular", singular, ("drop", "min_norm"))

@@ -1,10 +1,11 @@
 """Standard errors, tests and intervals from a covariance in factored form."""
 
 import math
-from functools import cached_property
 
 import torch
 from torch import Tensor
+
+from .tracing import cached_property
 
 
 class Errors:

@@ -1,13 +1,12 @@
 """Kernel calls as single steps that autograd can reverse and `torch.compile` need not look into."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 Step = Callable[..., tuple[Tensor, ...]]  # takes tensors or None, then a list of whole numbers
 
 
@@ -135,9 +134,3 @@ class Operator:
         if records_gradients(*inputs[: self._n_sources]):
             return self._function.apply(*inputs, settings)
         return self._step(*inputs, settings)
-
-
-def constant_when_compiled(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, which would import the whole compiler with gpureg."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from .curves import Curves
 from .groups import find_groups
 from .kernels.rules import Status
 from .problems import Output, Problems
+from .tracing import are_tensors, between_graphs, cached_property
 
 
 class Values(NamedTuple):
@@ -283,6 +283,8 @@ class Fit:
         return self._residuals(X, y, groups, axis)
 
     def _residuals(self, X: Array, y: Array | None, groups: Array | None, axis: int) -> Array:
+        if torch.compiler.is_compiling() and (groups is not None or not are_tensors(X, y)):
+            return between_graphs(Fit._residuals, self, X, y, groups, axis)
         labels, dtype = self.groups, self._setup.output.dtype
         params = prediction.full_params(self._values.params, self._values.status, self._setup.intercept)
         table = prediction.new_table(X, y, params, axis)
