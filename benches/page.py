@@ -40,7 +40,7 @@ def chart(rows: list[report.Row], hardware: str) -> Figure:
         ratio, target = row["ratio"], row["target"]
         axes.barh(place, ratio - 1, left=1, height=0.65, color=_FASTER if ratio >= 1 else _SLOWER)
         axes.plot([target] * 2, [place - 0.42, place + 0.42], color="black", linewidth=1.8)
-        text = report.number(ratio, "x") + ("" if row["met"] else ", short of the target")
+        text = report.number(ratio, "x") + ("" if row["met"] else ", missed")
         axes.annotate(
             text, (max(1, ratio, target), place), (5, 0), textcoords="offset points", va="center", size=9
         )
@@ -56,7 +56,7 @@ def chart(rows: list[report.Row], hardware: str) -> Figure:
     axes.axvline(1, color="0.3", linewidth=0.8)
     axes.spines[["top", "right", "left"]].set_visible(False)
     target_mark = Line2D([], [], color="black", marker="|", markersize=12, markeredgewidth=1.8, linestyle="")
-    axes.legend([target_mark], ["target"], loc="upper right", frameon=False)
+    figure.legend([target_mark], ["target"], loc="outside lower right", frameon=False)
     figure.suptitle(f"gpureg against the fastest peer on {hardware}")
     return figure
 

@@ -26,10 +26,8 @@ def timed(call):
 
 def flights_by_aircraft():
     flights = load_flights(["arr_delay", "dep_delay", "distance", "tailnum"])
-    X, y = flights[["dep_delay", "distance"]].to_numpy(), flights["arr_delay"].to_numpy()
-    fit, milliseconds = timed(
-        lambda: gpureg.fit(X, y, groups=flights["tailnum"], cov="classical", device=DEVICE)
-    )
+    model = {"y": "arr_delay", "x": ["dep_delay", "distance"], "by": "tailnum", "cov": "classical"}
+    fit, milliseconds = timed(lambda: gpureg.fit_frame(flights, **model, device=DEVICE))
 
     print("arr_delay ~ dep_delay + distance, for each aircraft that left New York in 2013")
     print(f"  {len(fit):,} regressions on {len(flights):,} flights in {milliseconds:.1f} ms")
