@@ -13,6 +13,7 @@ import torch
 from gpureg.kernels import cuda
 from gpureg.kernels.records import Rule
 from gpureg.kernels.rows import Rows
+from gpureg.kernels.windows import Fits, Runs, Window
 
 F32, F64 = torch.float32, torch.float64
 
@@ -77,6 +78,17 @@ def cross(rows):
     cuda.cross(rows, empty(rows.longest, rows.n_features + 1), empty(rows.longest), True)
 
 
+def roll(rows, window, ridge=False, cov=False):
+    """Each item stands for one run."""
+    runs, window = Runs(rows, empty(rows.n_items, dtype=torch.int64)), Window(window, 1.0, 0, 31)
+    cores = None
+    if window.core_runs:
+        triangles = cuda.summarise(runs, window)
+        cores = cuda.join(runs, window, triangles, triangles, 1)
+    types = (F64, torch.int8, torch.int64, torch.int32, F64, F64, torch.bool, *[F64] * cov)
+    cuda.roll(runs, window, cores, _rule(rows, ridge), Fits(*(empty(1, dtype=dtype) for dtype in types)))
+
+
 VARIANTS = {
     "solve d0": Variant(lambda: solve(dense(100_000, 8, 0))),
     "solve d1 time first": Variant(lambda: solve(time_first(100_000, 300, 1))),
@@ -100,4 +112,7 @@ VARIANTS = {
     "project d64 groups": Variant(lambda: project(groups(10, 80, 64, F32)), may_spill=True),
     "cross d8 time first": Variant(lambda: cross(time_first(10_000, 500, 8))),
     "cross d20": Variant(lambda: cross(dense(100, 500, 20, F64))),
+    "roll d3": Variant(lambda: roll(dense(100, 5000, 3, F64).split(31)[0], 252)),
+    "roll d5 weighted groups": Variant(lambda: roll(groups(100, 31, 5, F32, weighted=True), 31, cov=True)),
+    "roll d12 strided": Variant(lambda: roll(strided(100, 31, 12), 252, ridge=True, cov=True)),
 }

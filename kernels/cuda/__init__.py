@@ -5,6 +5,7 @@ from .cross import cross
 from .factor import factor
 from .moments import moments, piece_rows
 from .project import project, residuals
+from .rolling import join, longest_run, roll, summarise
 from .solve import solve
 
 NAME = "triton"
@@ -13,10 +14,14 @@ __all__ = [
     "NAME",
     "cross",
     "factor",
+    "join",
+    "longest_run",
     "moments",
     "piece_rows",
     "project",
     "pull_back",
     "residuals",
+    "roll",
     "solve",
+    "summarise",
 ]

@@ -1,0 +1,142 @@
+"""Adding rows and triangles to a triangle, with one in each thread. `kernels/windows.py` gives the layout.
+
+Adding a finite row of weight zero changes nothing, so threads with nothing to add pass that.
+"""
+
+import triton
+import triton.language as tl
+
+from .. import windows
+from .entries import get, put, zeros
+
+N_OBS = tl.constexpr(windows.N_OBS)
+FLAW = tl.constexpr(windows.FLAW)
+WEIGHT = tl.constexpr(windows.WEIGHT)
+MEAN = tl.constexpr(windows.MEAN)
+TINY = tl.constexpr(windows.TINY)
+POISON = tl.constexpr(windows.POISON)
+SMALLEST_PIVOT = tl.constexpr(windows.SMALLEST_PIVOT)
+
+
+@triton.jit
+def get_factor(FORM: tl.constexpr, triangle: tl.tuple, j: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """Column k of the factor's row j, which is the pivot if they are equal."""
+    return get(FORM, triangle, MEAN + (j + 2) * FORM.columns - j * (j + 1) // 2 + k)
+
+
+@triton.jit
+def put_factor(
+    FORM: tl.constexpr, triangle: tl.tuple, j: tl.tensor, k: tl.tensor, value: tl.tensor
+) -> tl.tuple:
+    return put(FORM, triangle, MEAN + (j + 2) * FORM.columns - j * (j + 1) // 2 + k, value)
+
+
+@triton.jit
+def fade(FORM: tl.constexpr, triangle: tl.tuple, factor: tl.tensor) -> tl.tuple:
+    """Multiply every row's weight by `factor`."""
+    if factor != 1.0:
+        triangle = put(FORM, triangle, WEIGHT, get(FORM, triangle, WEIGHT) * factor)
+        for j in FORM.loop(FORM.columns):
+            triangle = put_factor(FORM, triangle, j, j, get_factor(FORM, triangle, j, j) * factor)
+    return triangle
+
+
+@triton.jit
+def _shares(old: tl.tensor, both: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The share of `old` in `both`, and the reciprocal of `both`. They are 1 and 0 if it vanishes."""
+    some = both > SMALLEST_PIVOT
+    reciprocal = 1.0 / tl.where(some, both, 1.0)  # dividing by zero would take the slow path
+    return tl.where(some, old * reciprocal, 1.0), tl.where(some, reciprocal, 0.0)
+
+
+@triton.jit
+def rotate(
+    FORM: tl.constexpr, triangle: tl.tuple, row: tl.tuple, weight: tl.tensor, first: tl.tensor
+) -> tl.tuple:
+    """Add a centred row, which is zero before column `first`, to the factor. `row` is used up."""
+    for j in FORM.loop(first, FORM.columns):
+        lead, pivot = get(FORM, row, j), get_factor(FORM, triangle, j, j)
+        weighted = weight * lead
+        grown = pivot + weighted * lead
+        triangle = put_factor(FORM, triangle, j, j, grown)
+        kept, reciprocal = _shares(pivot, grown)
+        weight, gain = weight * kept, weighted * reciprocal
+        # A correction leaves an exact dependence exact, but it cancels if the new row dominates.
+        dominates = kept < 0.5
+        carried = tl.where(dominates, kept, 1.0)
+        for k in FORM.loop(j + 1, FORM.columns):
+            entry, value = get_factor(FORM, triangle, j, k), get(FORM, row, k)
+            rest = value - lead * entry
+            row = put(FORM, row, k, rest)
+            entry = gain * tl.where(dominates, value, rest) + carried * entry
+            triangle = put_factor(FORM, triangle, j, k, entry)
+    return triangle
+
+
+@triton.jit
+def _move_mean(
+    FORM: tl.constexpr, triangle: tl.tuple, k: tl.tensor, high: tl.tensor, low: tl.tensor, shares: tl.tuple
+) -> tuple[tl.tuple, tl.tensor]:
+    """Move column k's mean toward `high + low`. Also returns how far from it that lay."""
+    kept, gain = shares
+    own_high, own_low = get(FORM, triangle, MEAN + k), get(FORM, triangle, MEAN + FORM.columns + k)
+    distance = (high - own_high) + (low - own_low)
+    dominates = kept < 0.5
+    base = tl.where(dominates, high, own_high)
+    step = tl.where(dominates, -kept, gain) * distance + tl.where(dominates, low, own_low)
+    mean = base + step
+    triangle = put(FORM, triangle, MEAN + k, mean)
+    return put(FORM, triangle, MEAN + FORM.columns + k, step - (mean - base)), distance
+
+
+@triton.jit
+def _add_totals(
+    FORM: tl.constexpr, triangle: tl.tuple, n_obs: tl.tensor, flaw: tl.tensor, weight: tl.tensor
+) -> tuple[tl.tuple, tl.tuple]:
+    """Also returns the shares of the old weight and of the new."""
+    triangle = put(FORM, triangle, N_OBS, get(FORM, triangle, N_OBS) + n_obs)
+    triangle = put(FORM, triangle, FLAW, tl.maximum(get(FORM, triangle, FLAW), flaw))
+    old = get(FORM, triangle, WEIGHT)
+    kept, reciprocal = _shares(old, old + weight)
+    return put(FORM, triangle, WEIGHT, old + weight), (kept, weight * reciprocal)
+
+
+@triton.jit
+def add_row(
+    FORM: tl.constexpr,
+    triangle: tl.tuple,
+    row: tl.tuple,
+    n_obs: tl.tensor,
+    flaw: tl.tensor,
+    weight: tl.tensor,
+) -> tl.tuple:
+    """`row` is used up."""
+    triangle, shares = _add_totals(FORM, triangle, n_obs, flaw, weight)
+    for k in FORM.loop(FORM.columns):
+        triangle, distance = _move_mean(FORM, triangle, k, get(FORM, row, k), zeros(), shares)
+        row = put(FORM, row, k, distance)
+    return rotate(FORM, triangle, row, weight * shares[0], 0)
+
+
+@triton.jit
+def factor_row(FORM: tl.constexpr, triangle: tl.tuple, j: tl.tensor, row: tl.tuple) -> tl.tuple:
+    """Fill `row`, from column j on, with row j of R."""
+    row = put(FORM, row, j, zeros() + 1.0)
+    for k in FORM.loop(j + 1, FORM.columns):
+        row = put(FORM, row, k, get_factor(FORM, triangle, j, k))
+    return row
+
+
+@triton.jit
+def add_triangle(FORM: tl.constexpr, triangle: tl.tuple, other: tl.tuple, row: tl.tuple) -> tl.tuple:
+    """`row` is scratch."""
+    weight = get(FORM, other, WEIGHT)
+    triangle, shares = _add_totals(FORM, triangle, get(FORM, other, N_OBS), get(FORM, other, FLAW), weight)
+    for k in FORM.loop(FORM.columns):
+        high, low = get(FORM, other, MEAN + k), get(FORM, other, MEAN + FORM.columns + k)
+        triangle, distance = _move_mean(FORM, triangle, k, high, low, shares)
+        row = put(FORM, row, k, distance)
+    triangle = rotate(FORM, triangle, row, weight * shares[0], 0)
+    for j in FORM.loop(FORM.columns):
+        triangle = rotate(FORM, triangle, factor_row(FORM, other, j, row), get_factor(FORM, other, j, j), j)
+    return triangle
