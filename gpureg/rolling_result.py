@@ -109,8 +109,8 @@ class RollingFit(Fit):
         lag, values, first = checks.whole_number("lag", lag, 0), self._values, int(self._setup.intercept)
         n_features = values.params.shape[-1] - first
         table = prediction.new_table(X, y, values.params.new_empty(0, n_features + 1), axis)
-        shape = shapes.broadcast(table.y.shape, self.shape)
-        if shape is None or table.longest != self.shape[-1]:
+        shape = shapes.broadcast(table.x.shape[:-1], table.y.shape, self.shape)
+        if shape is None or table.x.shape[-2] != self.shape[-1]:
             raise ValueError(
                 f"X of shape {tuple(table.x.shape)} does not match the rolling fit's rows, {self.shape}. "
                 "For new rows, select one fit first, as in fit[..., -1].predict(X)."

@@ -113,6 +113,6 @@ VARIANTS = {
     "cross d8 time first": Variant(lambda: cross(time_first(10_000, 500, 8))),
     "cross d20": Variant(lambda: cross(dense(100, 500, 20, F64))),
     "roll d3": Variant(lambda: roll(dense(100, 5000, 3, F64).split(31)[0], 252)),
-    "roll d5 weighted groups": Variant(lambda: roll(groups(100, 31, 5, F32, weighted=True), 31, cov=True)),
+    "roll d4 weighted groups": Variant(lambda: roll(groups(100, 31, 4, F32, weighted=True), 31, cov=True)),
     "roll d12 strided": Variant(lambda: roll(strided(100, 31, 12), 252, ridge=True, cov=True)),
 }

@@ -17,7 +17,7 @@ from .launch import WARP
 
 LANES = tl.constexpr(WARP)
 
-_WIDEST_UNROLLED = 5  # features; two wider triangles overflow the registers
+_WIDEST_UNROLLED = 4  # features; two wider triangles overflow the registers, and compile slowly
 
 
 @dataclass(frozen=True)

@@ -229,4 +229,5 @@ def roll(runs: Runs, window: Window, cores: Tensor | None, rule: Rule, out: Fits
         *(_roll, n_programs, device, reader_of(runs.rows), view_of(rule), out, cores, runs.depth, *scratch),
         *(runs.rows.n_items, window.core_rows, window.head_rows, window.warm_up),
         *(window.decay, window.decay**window.core_rows, Form(n_features), work),
+        maxnreg=255,  # left to itself, the assembler spills to stay under a lower limit
     )
