@@ -89,12 +89,12 @@ def _model(y: Any, x: Any, by: Any) -> Model:
 
 def _arrays(frame: Frame, model: Model, named: dict[str, str]) -> dict[str, Any]:
     """The arguments of a fit function."""
-    y = numbers(frame, model.y).numpy()
+    y = numbers(frame, model.y)
     grouping = group_rows(labels_of(frame, model.by), len(frame), CPU) if model.by else None
     X = design(frame, model.x, by_row=grouping is not None and grouping.index is not None)
     arrays = {"X": X, "y": y, "groups": grouping}
     if "weights" in named:
-        arrays["weights"] = numbers(frame, named["weights"]).numpy()
+        arrays["weights"] = numbers(frame, named["weights"])
     if "order" in named:
         arrays["order"] = frame.get_column(named["order"]).to_native()
     return arrays

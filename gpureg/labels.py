@@ -126,22 +126,26 @@ def _with_gaps(coded: Coded, present: np.ndarray) -> Coded:
     return Coded(codes, coded.labels)
 
 
+def _examples(coded: Coded) -> np.ndarray:
+    """A row of each label, where every label has rows and every row a label."""
+    rows = np.empty(len(coded.labels), np.int64)
+    rows[coded.codes] = np.arange(len(coded.codes))
+    return rows
+
+
 def _encode_polars(column: Any) -> Coded:
     import polars as pl
 
     if column.dtype == pl.Struct:
         return combined([encode(as_column(field)) for field in column.struct.unnest()])
-    if column.dtype == pl.String:
-        distinct = column.unique().drop_nulls().sort()
-        codes = column.cast(pl.Enum(distinct)).to_physical().cast(pl.Int64).fill_null(-1)
-        return Coded(codes.to_numpy(), distinct.to_numpy())
-    if column.dtype in (pl.Categorical, pl.Enum):
-        distinct = column.unique().drop_nulls()
-        numbers = distinct.to_physical().to_numpy()
-        places = np.full(int(numbers.max(initial=0)) + 2, -1)
-        places[numbers] = np.arange(len(numbers))
-        codes = column.to_physical().cast(pl.Int64).fill_null(-1).to_numpy()
-        return _through(codes, _through(places, _encode_polars(distinct.cast(pl.String))))
+    if column.dtype in (pl.String, pl.Categorical, pl.Enum):
+        # Numbering Polars' hashes is twice as quick as its own search for distinct text.
+        hashed = _encode_by_hashing(column.hash().to_numpy())
+        distinct = column.gather(_examples(hashed))
+        if distinct.gather(hashed.codes).equals(column):  # no two labels share a hash
+            text = distinct.cast(pl.String)
+            ranks = text.rank("ordinal").cast(pl.Int64).fill_null(0).to_numpy() - 1
+            return Coded(ranks[hashed.codes], text.drop_nulls().sort().to_numpy())
     if column.null_count():  # NumPy would turn integers into floats
         return _with_gaps(encode(column.drop_nulls().to_numpy()), column.is_not_null().to_numpy())
     return encode(column.to_numpy())
@@ -214,8 +218,7 @@ def combined(keys: Sequence[Coded]) -> Coded:
         joint *= len(key.labels)
         joint += key.codes - key.base
         size *= len(key.labels)
-    joint, distinct, _ = _encode_by_hashing(joint)
-    examples = np.empty(len(distinct), np.int64)
-    examples[joint] = np.arange(len(joint))
+    coded = _encode_by_hashing(joint)
+    examples = _examples(coded)
     members = [objects(key.labels[key.codes[examples] - key.base]) for key in keys]
-    return Coded(joint, objects(list(zip(*members, strict=True))))
+    return Coded(coded.codes, objects(list(zip(*members, strict=True))))

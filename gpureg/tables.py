@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from . import checks
 from .arrays import Array, as_tensor, is_lazy
-from .backends import CPU
 from .display import param_names
 from .extras import require
-from .kernels.records import allocate
 from .labels import as_column, combined, encode
 
 if TYPE_CHECKING:
     from .result import Fit
 
 Frame = Any  # a Narwhals DataFrame
+
+_VALUES_IN_CACHE = 1 << 16
+_FEWEST_COPIED = 1 << 10
 
 
 class Model(NamedTuple):
@@ -66,8 +66,7 @@ def check_columns(columns: Sequence[Hashable], wanted: Sequence[Hashable]) -> No
             raise ValueError(f"The frame has no column {name!r}. {hint}")
 
 
-def numbers(frame: Frame, name: Hashable) -> Tensor:
-    """(N,): a column as floats, with NaN for nulls. A float column without nulls is not copied."""
+def _numbers(frame: Frame, name: Hashable) -> np.ndarray:
     import narwhals as nw
 
     column, title = frame.get_column(name), f"Column {name!r}"
@@ -79,23 +78,35 @@ def numbers(frame: Frame, name: Hashable) -> Tensor:
         )
     if dtype in (nw.Boolean, nw.Decimal):
         column = column.cast(nw.Float64)
-    values = as_tensor(column.to_native() if dtype == nw.Object else column.to_numpy(), title)
-    return values if values.is_floating_point() else values.double()
+    if dtype.is_float() and frame.implementation.is_polars():  # quicker than what `to_numpy` does
+        column = column.fill_null(math.nan)
+    return as_tensor(column.to_native() if dtype == nw.Object else column.to_numpy(), title).numpy()
 
 
 def design(frame: Frame, names: Sequence[Hashable], by_row: bool = False) -> np.ndarray:
-    """(N, d). With `by_row` a row's features lie together, which suits rows read out of order."""
-    columns = [numbers(frame, name) for name in names]
-    if len(columns) <= 1:
-        return columns[0].numpy()[:, None] if columns else np.empty((len(frame), 0), np.float32)
-    dtype = max((column.dtype for column in columns), key=lambda dtype: dtype.itemsize)
-    shape = (len(frame), len(columns))
-    table = allocate(shape, CPU, dtype) if by_row else allocate(shape[::-1], CPU, dtype).T
-    step = max(1 << 16, (1 << 19) // len(columns)) if by_row else len(frame) + 1  # rows that stay in cache
-    for first in range(0, len(frame), step):
-        for target, column in zip(table[first : first + step].T, columns, strict=True):
-            target.copy_(column[first : first + step])
-    return table.numpy()
+    """(N, d) floats, NaN for nulls. With `by_row` a row's values lie together, for reading out of order."""
+    from .kernels.cpu.labels import map_slices
+
+    columns = [_numbers(frame, name) for name in names]
+    if len(columns) == 1 and columns[0].dtype.kind == "f":
+        return columns[0][:, None]
+    types = [column.dtype if column.dtype.kind == "f" else np.float64 for column in columns]
+    table = np.empty((len(frame), len(names)), np.result_type(np.float32, *types), "C" if by_row else "F")
+    step = max(_FEWEST_COPIED, _VALUES_IN_CACHE // (len(names) + 1)) if by_row else len(frame) + 1
+
+    def fill(_: int, rows: slice) -> None:
+        for first in range(rows.start, rows.stop, step):
+            block = slice(first, min(first + step, rows.stop))
+            for number, column in enumerate(columns):
+                table[block, number] = column[block]
+
+    map_slices(fill, len(frame), len(frame))
+    return table
+
+
+def numbers(frame: Frame, name: Hashable) -> np.ndarray:
+    """(N,) floats. A float column without nulls is not copied."""
+    return design(frame, [name])[:, 0]
 
 
 def labels_of(frame: Frame, by: Sequence[Hashable]) -> Any:

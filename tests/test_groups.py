@@ -121,6 +121,11 @@ def test_no_labels_give_no_groups(column):
     assert find_groups(grouping.labels, [1]).tolist() == [-1]
 
 
+def test_text_whose_hashes_collide_stays_apart(monkeypatch):
+    monkeypatch.setattr(pl.Series, "hash", lambda column: pl.Series([7] * len(column), dtype=pl.UInt64))
+    assert members(group_rows(pl.Series(["b", None, "a", "b"]), 4, CPU)) == [[2], [0, 3]]
+
+
 def test_booleans_and_signed_zeros():
     assert members(group_rows(np.array([True, False, True]), 3, CPU)) == [[1], [0, 2]]
     assert members(group_rows(np.array([0.0, 1.0, -0.0]), 3, CPU)) == [[0, 2], [1]]

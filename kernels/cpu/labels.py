@@ -10,7 +10,7 @@ from .launch import inline, kernel, spread
 from .simd import Pointer, pointer, prefetch
 
 _SMALLEST_SLICE = 1 << 17
-_FIRST_TABLE_BITS = 14
+_FIRST_TABLE_BITS = 15
 _MIXER = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio
 _ROWS_AHEAD = 16
 
@@ -45,11 +45,11 @@ def _hash(words: Pointer, row: int, width: int) -> Any:
     return mixed
 
 
-@kernel
-def _number_rows(
+@inline
+def _number_words(
     source: int, width: int, first: int, last: int, out: int, table: int, bits: int, kept: int, count: int
 ) -> tuple[int, int]:
-    """Number rows `first:last` until the table is half full. Returns the next row and the new `count`.
+    """Number rows `first:last` until the table is a quarter full. Returns the next row and the new `count`.
 
     The table starts empty, and `kept` holds the `count` distinct rows met so far.
     """
@@ -62,7 +62,7 @@ def _number_rows(
             slot = (slot + 1) & mask
         slots[slot] = code + 1
     for row in range(first, last):
-        if 2 * count > mask:
+        if 4 * count > mask:
             return row, count
         prefetch(slots, np.int64(_hash(words, min(row + _ROWS_AHEAD, last - 1), width) >> shift))
         slot = np.int64(_hash(words, row, width) >> shift)
@@ -82,6 +82,15 @@ def _number_rows(
     return last, count
 
 
+@kernel
+def _number_rows(
+    source: int, width: int, first: int, last: int, out: int, table: int, bits: int, kept: int, count: int
+) -> tuple[int, int]:
+    if width == 1:  # a constant, so that this copy has no loops over words
+        return _number_words(source, np.int64(1), first, last, out, table, bits, kept, count)
+    return _number_words(source, width, first, last, out, table, bits, kept, count)
+
+
 def number_distinct(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
     """The distinct bit patterns of `values`, in the order met; `codes` gets each row's place among them.
 
@@ -89,7 +98,7 @@ def number_distinct(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
     """
     row, bits, distinct = 0, _FIRST_TABLE_BITS, values[:0]
     while row < len(values):
-        table, room = np.zeros(1 << bits, np.int64), np.empty(1 << (bits - 1), values.dtype)
+        table, room = np.zeros(1 << bits, np.int64), np.empty(1 << (bits - 2), values.dtype)
         room[: len(distinct)] = distinct
         row, count = _number_rows(
             *(values.ctypes.data, values.itemsize // 8, row, len(values), codes.ctypes.data),
