@@ -36,6 +36,7 @@ BLOCK = 4  # rows in a vector
 _TWO_BLOCKS = 2 * BLOCK  # the shortest loops take two at a time; a column has room for that
 TILE_ROWS = 256
 PITCH = TILE_ROWS + 8  # keeps columns in different cache sets
+_ROWS_AHEAD = 32
 
 _LIKE = {torch.float32: np.float32(0), torch.float64: np.float64(0)}
 
@@ -60,6 +61,7 @@ class Reader(NamedTuple):
     starts: int
     stops: int
     row_index: int
+    n_positions: int  # in the row index
     levels: np.ndarray  # (levels, 4), from `Rows.levels`
     y_by_item: bool = False  # y is a copy with the rows of item i at `i * n_rows`
 
@@ -84,6 +86,7 @@ def reader_of(rows: Rows) -> Reader:
         *(_LIKE[x.dtype], _LIKE[y.dtype], _LIKE[weights.dtype]),
         *(x_row, x_column, y.stride(-1), weights.stride(-1), n_rows, n_features, rows.omit_nan),
         *(address(rows.problems), address(rows.starts), address(rows.stops), address(rows.index)),
+        0 if rows.index is None else len(rows.index),
         np.array(rows.levels(), np.int64),
     )
 
@@ -256,11 +259,13 @@ def read_tile(reader: Reader, span: Span, first: int, count: int, shift: Pointer
     plain = 0 if reader.row_index else count - count % BLOCK
     x_gaps = _copy_features(reader, advance(span.x, first * reader.x_row), plain, shift, advance(tile, PITCH))
     y_gaps = _copy_column(advance(span.y, first * reader.y_row), reader.y_row, plain, y_shift, targets)
-    if reader.row_index:  # scattered rows: have all their cache misses under way at once
-        for position in range(first, first + count):
-            prefetch(span.x, row_at(reader, position) * reader.x_row)
-            prefetch(span.y, row_at(reader, position) * reader.y_row)
     for t in range(plain, count, BLOCK):
+        ahead = first + t + _ROWS_AHEAD  # scattered rows are asked for early, also those of the next item
+        for position in range(ahead, min(ahead + BLOCK, reader.n_positions)):
+            row = row_at(reader, position)
+            prefetch(span.x, row * reader.x_row)
+            prefetch(span.x, row * reader.x_row + (n_features - 1) * reader.x_column)
+            prefetch(span.y, row * reader.y_row)
         rows = _block_rows(reader, first + t, first + count)
         value = _fetch(span.y, rows, reader.y_row, zero)
         y_gaps |= value != value
