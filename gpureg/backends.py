@@ -10,17 +10,18 @@ from types import ModuleType
 
 import torch
 
+from .kernels.records import CPU
 from .tracing import constant_when_compiled
-
-CPU = torch.device("cpu")
 
 _PACKAGES = {"cpu": "gpureg.kernels.cpu", "cuda": "gpureg.kernels.cuda"}
 _OLDEST_CAPABILITY = (8, 0)  # float64 `tl.dot` needs it
 
+_imported = cache(importlib.import_module)
+
 
 def kernels_for(device: torch.device) -> ModuleType:
     """The back end for tensors on `device`."""
-    return importlib.import_module(_PACKAGES[device.type])
+    return _imported(_PACKAGES[device.type])
 
 
 @constant_when_compiled

@@ -10,12 +10,12 @@ from torch import Tensor
 from . import checks
 from .kernels.records import Solution
 from .kernels.rows import Rows
-from .projection import projected
+from .projection import projected, projected_gram
 from .whitening import inverse_root, orthonormal_basis
 
 KINDS = (None, "classical", "HC0", "HC1", "HC2", "HC3", "HAC")
 
-_FULL_LEVERAGE = 1 - 2.0**-36  # above this a row's residual is rounding, and HC2 and HC3 are 0 / 0
+_LEVERAGE_POWERS = {"HC0": 0, "HC1": 0, "HC2": 1, "HC3": 2}
 
 
 def check_cov(cov: Any, lags: Any, ridge: Tensor | None, kinds: tuple[str | None, ...] = KINDS) -> None:
@@ -36,20 +36,14 @@ def degrees_of_freedom(solution: Solution) -> Tensor:
     return freedom.masked_fill_(freedom <= 0, math.nan)
 
 
-def classical_root(solution: Solution, intercept: bool) -> Tensor:
-    """(items, p, p): the classical covariance is `root' @ root`."""
-    _, basis, pivots = solution.factor  # rss itself may overflow or vanish where its root does not
-    sigma = (pivots[:, -1] / degrees_of_freedom(solution)).sqrt_() / basis[:, -1, -1]
-    return inverse_root(solution, intercept).mul_(sigma[:, None, None])
-
-
-def _heteroskedastic(block: Tensor, kept: slice, cov: str) -> Tensor:
-    design, squares = block[:, kept], block[:, -1].square()
-    if cov in ("HC2", "HC3"):
-        leverage = design.square().sum(1)
-        remaining = torch.where(leverage < _FULL_LEVERAGE, 1 - leverage, math.nan)
-        squares /= remaining if cov == "HC2" else remaining.square()
-    return (design * squares[:, None]) @ design.mT
+def covariance_root(solution: Solution, intercept: bool, cov: str) -> Tensor:
+    """(items, p, p). The classical covariance is `root' @ root`; a robust one needs `robust_meat` between."""
+    _, basis, pivots = solution.factor
+    # Squared residuals may overflow or vanish in y's own unit, so that unit stays out of the squares.
+    scale = 1 / basis[:, -1, -1]
+    if cov == "classical":
+        scale *= (pivots[:, -1] / degrees_of_freedom(solution)).sqrt_()
+    return inverse_root(solution, intercept).mul_(scale[:, None, None])
 
 
 def _autocorrelated(blocks: Iterator[Tensor], kept: slice, lags: int) -> Tensor:
@@ -60,9 +54,11 @@ def _autocorrelated(blocks: Iterator[Tensor], kept: slice, lags: int) -> Tensor:
         scores, used = block[:, kept] * block[:, -1:], block[:, 0] != 0
         if tail is None:
             tail = scores.new_zeros(*scores.shape[:2], lags)
-        # Close the gaps, so that a row left out is a row deleted: unused places move to the front.
-        order = torch.nn.functional.pad(used, (lags, 0), value=True).byte().argsort(dim=1, stable=True)
-        scores = torch.cat([tail, scores], 2).take_along_dim(order[:, None, :], 2)
+        scores = torch.cat([tail, scores], 2)
+        if not (used.is_cpu and used.all()):
+            # Close the gaps, so that a row left out is a row deleted: unused places move to the front.
+            order = torch.nn.functional.pad(used, (lags, 0), value=True).byte().argsort(dim=1, stable=True)
+            scores = scores.gather(2, order[:, None, :].expand_as(scores))
         running = torch.nn.functional.pad(scores.cumsum(2), (1, 0))
         is_new = torch.arange(used.shape[1], 0, -1, device=used.device) <= used.sum(1, keepdim=True)
         windows = (running[:, :, lags + 1 :] - running[:, :, : -lags - 1]).mul_(is_new[:, None, :])
@@ -74,17 +70,17 @@ def _autocorrelated(blocks: Iterator[Tensor], kept: slice, lags: int) -> Tensor:
 
 
 def robust_meat(solution: Solution, rows: Rows, intercept: bool, cov: str, lags: int | None) -> Tensor:
-    """(items, p, p): the covariance is `root' @ meat @ root`, with the root of `inverse_root`."""
-    kept, matrix = slice(0 if intercept else 1, -1), orthonormal_basis(solution)
-    if not intercept:
-        matrix[:, 0, 0] = 1.0  # this column then only tells which rows are used
-    n_params = solution.params.shape[1]
-    meat = matrix.new_zeros(len(matrix), n_params, n_params)
-    for items, blocks in projected(rows, solution.factor[0], matrix):
-        if lags is None:
-            meat[items] = sum(_heteroskedastic(block, kept, cov) for block in blocks)  # type: ignore[assignment]
-        else:  # all of an item's scores sum to zero, so longer windows add nothing
+    """(items, p, p): the covariance is `root' @ meat @ root`, with the root of `covariance_root`."""
+    first, centre, matrix = int(not intercept), solution.factor[0], orthonormal_basis(solution)
+    if lags is None:
+        meat = projected_gram(rows, centre, matrix, _LEVERAGE_POWERS[cov])[:, first:, first:]
+    else:
+        if not intercept:
+            matrix[:, 0, 0] = 1.0  # this column then only tells which rows are used
+        meat = matrix.new_zeros(len(matrix), solution.params.shape[1], solution.params.shape[1])
+        for items, blocks in projected(rows, centre, matrix):
+            # All of an item's scores sum to zero, so longer windows add nothing.
             longest = rows.longest if rows.starts is None else int(rows.take(items).lengths().max())
-            meat[items] = _autocorrelated(blocks, kept, min(lags, longest)) / (lags + 1)
+            meat[items] = _autocorrelated(blocks, slice(first, -1), min(lags, longest)) / (lags + 1)
     freedom = degrees_of_freedom(solution)
     return meat.mul_(((solution.n_obs if cov == "HC1" else freedom) / freedom)[:, None, None])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .covariance import classical_root, robust_meat
+from .covariance import covariance_root, robust_meat
 from .kernels.records import Rule, Solution
 from .kernels.rows import Rows
 from .kernels.rules import Status
@@ -14,7 +14,7 @@ from .problems import Problems
 from .result import Values
 from .solver import solve
 from .sums import sums_bytes
-from .whitening import inverse_root, shortest_map
+from .whitening import shortest_map
 
 
 class Method(NamedTuple):
@@ -80,7 +80,7 @@ def values_of(solution: Solution, rule: Rule, cov: str | None) -> Values:
     """What a `Fit` keeps of a solution. A robust `cov` still needs its meat."""
     root = None
     if cov is not None:
-        root = (classical_root if cov == "classical" else inverse_root)(solution, rule.intercept)
+        root = covariance_root(solution, rule.intercept, cov)
     params, status, n_obs, rank, rss, r2 = solution[:6]
     return Values(params, status, n_obs, rss, r2, rank=rank, cov_root=root)
 

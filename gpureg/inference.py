@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .tracing import cached_property
+from .whitening import small_sum
 
 
 class Errors:
@@ -24,10 +25,10 @@ class Errors:
     @cached_property
     def stderr(self) -> Tensor:
         # A variance can overflow or vanish where its root does not, so each column is scaled first.
-        size = self._root.abs().sum(-2).clamp_(min=torch.finfo(torch.float64).tiny)
+        size = small_sum(self._root.abs(), -2).clamp_(min=torch.finfo(torch.float64).tiny)
         root = self._root / size[..., None, :]
-        errors = (root * self._times_meat(root)).sum(-2).clamp_(min=0).sqrt_().mul_(size)
-        return errors.masked_fill_(self._params.isnan(), math.nan)
+        errors = small_sum(root * self._times_meat(root), -2).clamp_(min=0).sqrt_().mul_(size)
+        return errors.contiguous().masked_fill_(self._params.isnan(), math.nan)
 
     def tvalue(self) -> Tensor:
         return self._params / self.stderr

@@ -16,8 +16,9 @@ from .kernels.records import Rule, Solution, Sums
 from .kernels.rows import Rows
 from .kernels.rules import Status
 from .parts import put, taken
-from .projection import projected
+from .projection import projected, projected_gram
 from .sums import rebased, sums_of
+from .whitening import small_sum
 
 _MOST_PASSES = 10
 _SAFE_SQUARES = rules.LARGEST_SQUARES**0.5
@@ -48,10 +49,7 @@ class LocalPasses(NamedTuple):
         return sums_of(self.rows, self.device)
 
     def gram(self, centre: Tensor, basis: Tensor) -> Tensor:
-        gram = torch.zeros_like(basis)
-        for items, blocks in projected(self.rows, centre, basis):
-            gram[items] = sum(block @ block.mT for block in blocks)  # type: ignore[assignment]
-        return gram
+        return projected_gram(self.rows, centre, basis)
 
     def peak(self) -> Tensor:
         rows = self.rows
@@ -106,11 +104,53 @@ def _column_noise(centre: Tensor, scale: Tensor, gram: Tensor, rule: Rule) -> Te
     return torch.hypot(rule.eps * raw, math.sqrt(rules.ARITHMETIC_NOISE) * centred)
 
 
-def _composed(step: Solution, basis: Tensor) -> Tensor:
-    """The basis after a pass, whose own basis is about the mean of the previous columns."""
+def _change_of(step: Solution) -> Tensor:
+    """A pass's basis as a map of the previous pass's columns, rather than of these less their means."""
     mean, change, _ = step.factor
-    change[:, 1:, 0] = -(change[:, 1:, 1:] * mean[:, None, :]).sum(2)
-    return change @ basis
+    change[:, 1:, 0] = -small_sum(change[:, 1:, 1:] * mean[:, None, :], 2)
+    return change
+
+
+def _penalised(sums: Sums, basis: Tensor, ridge: Tensor | None) -> Sums:
+    """With the penalty as d more rows, each its root in one column of X."""
+    if ridge is None:
+        return sums
+    rows = basis[:, :, 1:-1] * ridge.sqrt()[:, None, None]
+    penalty = rows @ rows.mT
+    return sums._replace(gram=sums.gram + penalty, squares=sums.squares + _diagonal(penalty)[:, 1:])
+
+
+def _drop_stale(basis: Tensor, pivots: Tensor) -> Tensor:
+    """Take a column that this pass leaves out, and an earlier one kept, out of the later columns too.
+
+    Returns the mask of the items that had none.
+    """
+    items, columns = (pivots[:, 1:-1] == 0).nonzero().T
+    entries = basis[items, :, columns + 1]
+    later = torch.arange(basis.shape[1], device=basis.device) > columns[:, None] + 1
+    stale = (later & (entries != 0)).any(1)
+    basis[items, :, columns + 1] = entries.masked_fill_(later, 0.0)
+    return torch.ones_like(pivots[:, 0], dtype=torch.bool).index_fill_(0, items[stale], False)
+
+
+class _Columns(NamedTuple):
+    """What stays the same from pass to pass."""
+
+    centre: Tensor
+    noise: Tensor
+    y_scale: Tensor
+    total_squares: Tensor  # in y's scaled unit
+
+
+def _answer(step: Solution, rss: Tensor, basis: Tensor, columns: _Columns, rule: Rule) -> Solution:
+    """A pass's solution in the user's columns and units. Its last combination is the residual."""
+    centre, _, y_scale, total_squares = columns
+    residual = basis[:, -1, :-1] / -y_scale[:, None]
+    residual[:, 0] += centre[:, -1] - small_sum(residual[:, 1:] * centre[:, :-1], 1)
+    params = residual[:, int(not rule.intercept) :] + 0 * step.params  # NaN where the pass has none
+    r2 = torch.where(total_squares > 0, 1 - rss / total_squares, math.nan)
+    factor = (centre, basis, step.pivots) if rule.keep_factor else ()
+    return Solution(params, step.status, step.n_obs, step.rank, rss / y_scale / y_scale, r2, *factor)
 
 
 def repair(rows: Rows, rule: Rule, device: torch.device) -> Solution:
@@ -119,51 +159,40 @@ def repair(rows: Rows, rule: Rule, device: torch.device) -> Solution:
 
 
 def repair_by(rows: Passes, rule: Rule) -> Solution:
-    rule = rule._replace(keep_factor=True)
     centre, scale, sums = starting_point(rows, rule.intercept)
-    noise, basis = _column_noise(centre, scale, sums.gram, rule), torch.diag_embed(scale)
-    total_squares, y_scale = sums.gram[:, -1, -1].clone(), scale[:, -1]
+    total_squares = sums.gram[:, -1, -1].clone()
     if rule.intercept:
         total_squares -= sums.gram[:, -1, 0] ** 2 / sums.gram[:, 0, 0]
-    result = Solution.empty(len(centre), centre.shape[1] - 1, rule, centre.device)
-    pending = torch.arange(len(centre), device=centre.device)
-    for number in range(_MOST_PASSES):
-        own_rule, data_gram = rule.take(pending), sums.gram
-        if own_rule.ridge is not None:  # as d more rows, each the root of the penalty in one column of X
-            penalty_rows = basis[:, :, 1:-1] * own_rule.ridge.sqrt()[:, None, None]
-            penalty = penalty_rows @ penalty_rows.mT
-            sums = sums._replace(gram=data_gram + penalty, squares=sums.squares + _diagonal(penalty)[:, 1:])
-        step = kernels_for(centre.device).factor(sums, own_rule, basis[:, 1:, 1:] * noise[pending, None, :])
-        basis = _composed(step, basis)
-        _, change, pivots = step.factor
+    columns = _Columns(centre, _column_noise(centre, scale, sums.gram, rule), scale[:, -1], total_squares)
 
-        # A column that an earlier pass kept and this one leaves out must leave the later columns too.
-        stale = (pivots[:, None, :-1] == 0) & (basis[:, :, :-1] != 0).tril(-1)
-        basis[:, :, :-1].masked_fill_(stale, 0.0)
-        settled = (step.status != Status.ILL_CONDITIONED) & ~stale.flatten(1).any(1) & (number > 0)
+    def factor(basis: Tensor) -> Solution:
+        rounding = basis[:, 1:, 1:] * columns.noise[:, None, :]
+        own_rule = rule._replace(keep_factor=True)
+        return kernels_for(basis.device).factor(_penalised(sums, basis, rule.ridge), own_rule, rounding)
 
-        residual = basis[:, -1, :-1] / -y_scale[pending, None]
-        coef, mean = residual[:, 1:], centre[pending]
-        intercept = residual[:, :1] + mean[:, -1:] - (coef * mean[:, :-1]).sum(1, keepdim=True)
-        params = torch.cat([intercept, coef], 1) if rule.intercept else coef
-        rss = step.rss
-        if own_rule.ridge is not None:
-            rss = (change[:, -1:] @ data_gram @ change[:, -1:].mT)[:, 0, 0].clamp(min=0) + 0 * rss
-        rss = torch.where(settled, rss, math.nan)
-        answer = Solution(
-            torch.where(settled[:, None] & ~step.params.isnan(), params + 0.0, math.nan),
-            torch.where(settled, step.status, Status.ILL_CONDITIONED.value),
-            step.n_obs,
-            step.rank * settled,
-            rss / y_scale[pending] / y_scale[pending],
-            torch.where(total_squares[pending] > 0, 1 - rss / total_squares[pending], math.nan),
-            *(mean, basis, pivots),
-        )
-        put(result, pending, answer)
+    basis = _change_of(factor(torch.diag_embed(scale))).mul_(scale[:, None, :])
+    result, pending = None, torch.arange(len(centre), device=centre.device)
+    for _ in range(_MOST_PASSES):
+        gram = rows.gram(columns.centre, basis)
+        sums = sums._replace(gram=gram, squares=_diagonal(gram)[:, 1:].contiguous())
+        step = factor(basis)
+        change = _change_of(step)
+        basis = change @ basis
+        settled = _drop_stale(basis, step.factor[2]) & (step.status != Status.ILL_CONDITIONED)
         unsettled = (~settled).nonzero()[:, 0]
+        step.status[unsettled], step.rank[unsettled] = Status.ILL_CONDITIONED.value, 0
+        step.params[unsettled] = step.rss[unsettled] = math.nan
+        rss = step.rss
+        if rule.ridge is not None:  # without the penalty
+            rss = (change[:, -1:] @ gram @ change[:, -1:].mT)[:, 0, 0].clamp(min=0) + 0 * rss
+        answer = _answer(step, rss, basis, columns, rule)
+        if result is None:
+            result = answer
+        else:
+            put(result, pending, answer)
         if not len(unsettled):
             break
+        rows, rule, columns = rows.take(unsettled), rule.take(unsettled), taken(columns, unsettled)
         pending, basis, sums = pending[unsettled], basis[unsettled], taken(sums, unsettled)
-        gram = rows.take(pending).gram(centre[pending], basis)
-        sums = sums._replace(gram=gram, squares=_diagonal(gram)[:, 1:].contiguous())
+    assert result is not None
     return result

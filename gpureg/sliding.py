@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .backends import kernels_for
-from .covariance import classical_root
+from .covariance import covariance_root
 from .kernels.records import Rule
 from .kernels.rows import Rows
 from .kernels.rules import Status
@@ -63,7 +63,7 @@ def _refit(ends: Rows, places: Tensor, window: Window, rule: Rule, out: Fits) ->
     for field, value in zip(out, solution[:6], strict=False):
         field[places] = value  # type: ignore[index]
     if out.cov_root is not None:
-        out.cov_root[places] = classical_root(solution, rule.intercept)
+        out.cov_root[places] = covariance_root(solution, rule.intercept, "classical")
 
 
 def _rescale_flagged(runs: Runs, window: Window, rule: Rule, out: Fits) -> None:

@@ -43,7 +43,8 @@ def _first_pass_shared(rows: Rows, rule: Rule, design: Rows) -> Solution:
 
 def repair_flagged(solution: Solution, rows: Rows, rule: Rule, device: torch.device) -> None:
     """Replace the ILL_CONDITIONED items of `solution`. Reading their number waits for the device."""
-    if not rows.n_items or int(solution.status.max()) < Status.ILL_CONDITIONED:
+    status = solution.status.numpy() if solution.status.is_cpu else solution.status  # NumPy starts sooner
+    if not rows.n_items or int(status.max()) < Status.ILL_CONDITIONED:
         return
     flagged = (solution.status == Status.ILL_CONDITIONED).nonzero()[:, 0]
     for items in flagged.split(max(1, _REPAIR_BYTES // sums_bytes(rows))):

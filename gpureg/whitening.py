@@ -5,12 +5,32 @@ from torch import Tensor
 
 from .kernels.records import Solution
 
+_SMALL_AXIS = 16
+
+
+def items_innermost(values: Tensor) -> Tensor:
+    """A copy of (items, ...), laid out so that torch loops along the items if the other axes are short."""
+    if values.shape[-1] > _SMALL_AXIS:
+        return values.clone()
+    return values.movedim(0, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 0)
+
+
+def small_sum(values: Tensor, axis: int) -> Tensor:
+    """`values.sum(axis)`, which on the CPU is slow for a short axis, and forgets the layout."""
+    if not (values.is_cpu and 1 < values.shape[axis] <= _SMALL_AXIS):
+        return values.sum(axis)
+    first, second, *others = values.unbind(axis)
+    total = first + second
+    for other in others:
+        total += other
+    return total
+
 
 def orthonormal_basis(solution: Solution) -> Tensor:
-    """(items, d + 2, d + 2): orthonormal columns, zeros for those left out, then the residual itself."""
+    """(items, d + 2, d + 2): orthonormal columns, zeros for those left out, then the factor's residual."""
     _, basis, pivots = solution.factor
     scale = torch.where(pivots > 0, pivots.rsqrt(), 0.0)
-    scale[:, -1] = 1 / basis[:, -1, -1]
+    scale[:, -1] = 1.0
     return basis * scale[:, :, None]
 
 
@@ -21,9 +41,10 @@ def inverse_root(solution: Solution, intercept: bool) -> Tensor:
     """
     centre, basis, pivots = solution.factor
     kept = slice(0 if intercept else 1, -1)
-    root = basis[:, kept, kept] * torch.where(pivots[:, kept] > 0, pivots[:, kept].rsqrt(), 0.0)[:, :, None]
+    root, pivots = items_innermost(basis[:, kept, kept]), items_innermost(pivots[:, kept])
+    root *= pivots.rsqrt().masked_fill_(pivots == 0, 0.0)[:, :, None]
     if intercept:
-        root[:, :, 0] -= (root[:, :, 1:] * centre[:, None, :-1]).sum(2)
+        root[:, :, 0] -= small_sum(root[:, :, 1:] * items_innermost(centre)[:, None, :-1], 2)
     return root
 
 

@@ -4,7 +4,6 @@ Columns are always in the order 1, x, y: `d + 2` of them with the constant and `
 Tensors are contiguous, and float64 unless a comment says otherwise.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +12,17 @@ from torch import Tensor
 
 from . import rules
 
+CPU = torch.device("cpu")
+
+_NUMPY_TYPES = {
+    getattr(torch, name): np.dtype(name) for name in ("bool", "int8", "int32", "int64", "float32", "float64")
+}
+
 
 def allocate(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype = torch.float64) -> Tensor:
-    """`torch.empty`, but large host tensors come from NumPy, whose huge pages fault far less often."""
-    size = math.prod(shape) * dtype.itemsize
-    if size >= 1 << 22 and device.type == "cpu":
-        return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape)
+    """`torch.empty`, but host memory comes from NumPy: sooner when small, and in huge pages when large."""
+    if device == CPU and dtype in _NUMPY_TYPES and 0 not in shape:
+        return torch.from_numpy(np.empty(shape, _NUMPY_TYPES[dtype]))
     return torch.empty(shape, dtype=dtype, device=device)
 
 

@@ -31,6 +31,8 @@ RSS_ACCURATE_FLOAT64 = 2.0**-22
 RSS_ACCURATE_FLOAT64_COV = 2.0**-18
 FLOAT64_EPS = 2.0**-52
 
+FULL_LEVERAGE = 1 - 2.0**-36  # above this a row's residual is rounding, and HC2 and HC3 are 0 / 0
+
 # Sums of squares outside this range may have overflowed or vanished on the way.
 SMALLEST_SQUARES = 2.0**-700
 LARGEST_SQUARES = 2.0**700

@@ -138,6 +138,10 @@ def test_squares_that_overflow_or_vanish(target, rng, intercept, x_unit, y_unit,
     assert_allclose(result.params / units, plain.params, rtol=1e-12)
     assert_allclose(result.stderr / units, plain.stderr, rtol=1e-12)
     assert_allclose(result.r2, plain.r2, rtol=1e-12)
+    robust = target.run(fit, X * [x_unit, 1], y * y_unit, weights=weight, intercept=intercept, cov="HC3")
+    assert_allclose(
+        robust.stderr / units, target.run(fit, X, y, intercept=intercept, cov="HC3").stderr, rtol=1e-12
+    )
 
 
 def test_long_float32_sums(compiled_target):

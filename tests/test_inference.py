@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from reference import noisy_problems
 
 from gpureg import fit, projection
+from gpureg.backends import kernels_for
 
 COVS = [
     ("classical", None),
@@ -53,7 +54,8 @@ def test_dense_with_weights_and_gaps(target, rng, cov, lags, intercept):
 
 @pytest.mark.parametrize(("cov", "lags"), [("HC3", None), ("HAC", 5), ("HAC", 90)])
 def test_groups_that_span_several_blocks(compiled_target, rng, monkeypatch, cov, lags):
-    monkeypatch.setitem(projection._BLOCK_VALUES, compiled_target.device.type, 256)
+    monkeypatch.setattr(projection, "_BLOCK_VALUES", 256)
+    monkeypatch.setattr(kernels_for(compiled_target.device), "piece_rows", lambda rows: 64)
     labels = rng.permutation(np.repeat([0, 1, 2], [12, 30, 400]))
     X, y = noisy_problems(rng, labels.shape, 2)
     y[::7] = np.nan

@@ -7,7 +7,7 @@ from .factor import factor
 from .loss import loss_sums
 from .moments import moments, piece_rows
 from .order import row_order
-from .project import project, residuals
+from .project import project, projected_gram, residuals
 from .rolling import join, longest_run, roll, summarise
 from .sgd import sgd
 from .solve import solve
@@ -25,6 +25,7 @@ __all__ = [
     "moments",
     "piece_rows",
     "project",
+    "projected_gram",
     "pull_back",
     "residuals",
     "roll",

@@ -7,11 +7,11 @@ from ..records import allocate
 from ..rows import Rows
 from .launch import address, inline, kernel, spread
 from .reader import Reader, locate, reader_of
-from .simd import Pointer, advance, any_lane, fma, gather, load, pointer, prefetch, splat, store
+from .simd import Pointer, advance, any_lane, fma, gather, keep_loops, load, pointer, prefetch, splat, store
 
 _LANES = 8
-_TARGETS = 256  # in a tile, so that time-first data is read in long runs
-_ROWS = 16
+_TARGETS = 512  # in a tile, so that time-first data is read in long runs
+_ROWS = 32
 
 
 @inline
@@ -32,12 +32,25 @@ def _add_products(values: Pointer, count: int, design: Pointer, pitch: int, sums
     store(sums, 3 * _LANES, load(sums, 3 * _LANES, zero) + d)
 
 
+def _pitch(n_columns: int) -> int:
+    """A row of the design: the root of its weight, two columns that go with the reading, then fours."""
+    return 3 + (n_columns + 1) // 4 * 4
+
+
 @kernel
 def _cross(
-    reader: Reader, first: int, last: int, design: int, n_columns: int, shifted: bool, out: int, scratch: int
+    reader: Reader,
+    first: int,
+    last: int,
+    design: int,
+    n_columns: int,
+    pitch: int,
+    shifted: bool,
+    out: int,
+    scratch: int,
 ) -> None:
+    keep_loops()
     zero = splat(0.0, _LANES)
-    pitch = 1 + (n_columns + 3) // 4 * 4  # the root of the weight, then the padded design
     slots = pitch + 1  # the shift, the squares, the products
     values = pointer(scratch, 0.0)
     all_sums = advance(values, _ROWS * _LANES)
@@ -61,7 +74,7 @@ def _cross(
                 source = advance(y, min(vector * _LANES, last_vector) * step + position * reader.y_row)
                 if shifted and position == 0:
                     store(sums, 0, gather(source, 0, step, zero))
-                shift, squares = load(sums, 0, zero), zero
+                shift, squares, one, two = load(sums, 0, zero), zero, zero, zero
                 for t in range(count):
                     place = t * reader.y_row
                     if step == 1:
@@ -69,11 +82,14 @@ def _cross(
                     value = load(source, place, zero) if step == 1 else gather(source, place, step, zero)
                     value = (value - shift) * rows[t * pitch]
                     squares = fma(value, value, squares)
+                    one, two = fma(value, rows[t * pitch + 1], one), fma(value, rows[t * pitch + 2], two)
                     store(values, t * _LANES, value)
                 squares += load(sums, _LANES, zero)
                 store(sums, _LANES, squares)
+                store(sums, 2 * _LANES, load(sums, 2 * _LANES, zero) + one)
+                store(sums, 3 * _LANES, load(sums, 3 * _LANES, zero) + two)
                 complete |= any_lane(squares == squares)
-                for j in range(1, pitch, 4):
+                for j in range(3, pitch, 4):
                     _add_products(values, count, advance(rows, j), pitch, advance(sums, (j + 1) * _LANES))
             if not complete:
                 break
@@ -95,12 +111,15 @@ def cross(rows: Rows, design: Tensor, roots: Tensor, shifted: bool) -> Tensor:
     products mean nothing: the kernel may give up on it early.
     """
     reader, n_columns = reader_of(rows), design.shape[1]
-    padded = torch.nn.functional.pad(torch.cat([roots[:, None], design], 1), (0, -n_columns % 4))
+    pitch = _pitch(n_columns)
+    padded = torch.nn.functional.pad(torch.cat([roots[:, None], design], 1), (0, pitch - 1 - n_columns))
     out = allocate((rows.n_items, n_columns + 2), rows.device)
 
     def task(first: int, last: int) -> None:
-        scratch = out.new_empty(_ROWS * _LANES + _TARGETS * (padded.shape[1] + 1))
-        _cross(reader, first, last, address(padded), n_columns, shifted, address(out), address(scratch))
+        scratch = out.new_empty(_ROWS * _LANES + _TARGETS * (pitch + 1))
+        _cross(
+            reader, first, last, address(padded), n_columns, pitch, shifted, address(out), address(scratch)
+        )
 
     spread(task, rows.n_items, rows.longest * (0.5 + n_columns / 8))
     return out

@@ -4,10 +4,9 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from ..records import Rule, Solution, Sums
+from ..records import CPU, Rule, Solution, Sums
 from ..rules import (
     ARITHMETIC_NOISE,
     FLOAT64_EPS,
@@ -17,7 +16,7 @@ from ..rules import (
     SMALLEST_SQUARES,
     Status,
 )
-from .launch import address, inline, kernel, spread
+from .launch import address, inline, kernel, scratch, spread
 from .moments import SumsView
 from .simd import (
     Mask,
@@ -199,14 +198,14 @@ def _fill_solution(
     n_features: int,
     rule: RuleView,
     out: Solution,
-    scratch: int,
+    space: int,
     lanes_like: tuple[int, ...],
 ) -> None:
     keep_loops()
     zero = splat(0.0, lanes_like)
     lanes, columns, n_params = width_of(zero), n_features + 1, n_features + rule.intercept
     row, matrix = columns * lanes, columns * columns * lanes
-    rest = advance(pointer(scratch, 0.0), 2 * matrix)
+    rest = advance(pointer(space, 0.0), 2 * matrix)
     work = _Work(
         *(advance(rest, -2 * matrix), advance(rest, -matrix), rest, advance(rest, row)),
         *(advance(rest, 2 * row), advance(rest, 3 * row), advance(rest, 4 * row)),
@@ -287,23 +286,20 @@ class Factoriser:
     """Fills `solution` from sums, a run of items at a time, on any thread."""
 
     def __init__(self, n_items: int, n_features: int, rule: Rule, rounding: Tensor | None = None) -> None:
-        self.solution = Solution.empty(n_items, n_features, rule, torch.device("cpu"))
+        self.solution = Solution.empty(n_items, n_features, rule, CPU)
         self.item_cost = 60 + (n_features + 2) ** 2 * (2 + n_features / 12)
         self._n_features = n_features
         self._lanes = (0,) * (_LANES if n_features <= _WIDEST_IN_LANES else 1)
+        self.work_values = (2 * n_features + 7) * (n_features + 1) * len(self._lanes)
         self._out = Solution._make(map(address, self.solution))
         self._rule = RuleView(
             *(rule.intercept, rule.eps, rule.pivot_accurate, rule.rss_accurate, rule.min_obs),
             *(address(rule.ridge), address(rounding)),
         )
 
-    def fill(self, sums: SumsView, origin: int, first: int, last: int) -> None:
-        """Solve items `first:last`. Item `origin` has the first slot of `sums`."""
-        columns = self._n_features + 1
-        work = torch.empty((2 * columns + 5) * columns * len(self._lanes), dtype=torch.float64, device="cpu")
-        _fill_solution(
-            sums, origin, first, last, self._n_features, self._rule, self._out, address(work), self._lanes
-        )
+    def fill(self, sums: SumsView, origin: int, first: int, last: int, work: int) -> None:
+        """Solve items `first:last` in `work_values` of scratch. The first slot of `sums` is item `origin`."""
+        _fill_solution(sums, origin, first, last, self._n_features, self._rule, self._out, work, self._lanes)
 
 
 def factor(sums: Sums, rule: Rule, rounding: Tensor | None = None) -> Solution:
@@ -315,5 +311,10 @@ def factor(sums: Sums, rule: Rule, rounding: Tensor | None = None) -> Solution:
     """
     n_items, columns = sums.shift.shape
     factoriser, view = Factoriser(n_items, columns - 1, rule, rounding), SumsView.of(sums)
-    spread(lambda first, last: factoriser.fill(view, 0, first, last), n_items, factoriser.item_cost)
+
+    def task(first: int, last: int) -> None:
+        work = scratch(factoriser.work_values)
+        factoriser.fill(view, 0, first, last, work.address)
+
+    spread(task, n_items, factoriser.item_cost)
     return factoriser.solution

@@ -2,12 +2,14 @@
 
 import itertools
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +19,7 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 # Costs are rough processor cycles. Waking a thread takes about as long as this.
 _SMALLEST_TASK = 400_000
 _TASKS_PER_THREAD = 8
+_KEPT_VALUES = 1 << 19
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -37,6 +40,27 @@ def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+class Scratch(NamedTuple):
+    """Float64 working memory that starts at a cache line. It is valid while this object lives."""
+
+    memory: np.ndarray
+    address: int
+
+
+_kept = threading.local()
+
+
+def scratch(n_values: int) -> Scratch:
+    """Working memory of any content. A small one is the calling thread's, and its next call gets it again."""
+    space = getattr(_kept, "space", None)
+    if space is None or n_values > _KEPT_VALUES:
+        memory = np.zeros(max(n_values, _KEPT_VALUES) + 8)
+        space = Scratch(memory, -(-memory.ctypes.data // 64) * 64)
+        if n_values <= _KEPT_VALUES:
+            _kept.space = space
+    return space
+
+
 @cache
 def _pool(n_threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(n_threads, "gpureg")
@@ -54,6 +78,9 @@ if hasattr(os, "register_at_fork"):
 
 def spread(task: Callable[[int, int], None], n_items: int, item_cost: float, most: int = 1 << 62) -> None:
     """Call `task(first, last)` on runs of at most `most` items that cover them all, on all cores."""
+    if 0 < n_items <= most and n_items * item_cost < 2 * _SMALLEST_TASK:
+        task(0, n_items)
+        return
     n_threads = torch.get_num_threads()
     n_tasks = max(1, min(int(n_items * item_cost / _SMALLEST_TASK), n_threads * _TASKS_PER_THREAD))
     step = max(1, min(-(-n_items // n_tasks), most))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..records import Sums, allocate
 from ..rows import Rows
-from .launch import address, inline, kernel, spread
+from .launch import address, inline, kernel, scratch, spread
 from .reader import (
     BLOCK,
     PITCH,
@@ -17,7 +17,6 @@ from .reader import (
     Reader,
     is_poisoned,
     locate,
-    new_tile,
     read_first_used,
     read_weighted_tile,
     reader_of,
@@ -55,7 +54,7 @@ class SumsView(NamedTuple):
         return SumsView(shift, gram, squares, n_obs, poisoned, sums.gram.shape[-1])
 
 
-class _Ahead(NamedTuple):
+class Ahead(NamedTuple):
     """The next tile's features. The products ask for them bit by bit, so that memory is never idle."""
 
     bytes: Pointer
@@ -66,16 +65,16 @@ def gram_pitch(n_features: int) -> int:
     return -(-(n_features + 2) // BLOCK) * BLOCK
 
 
-def padded_sums(n_items: int, n_features: int) -> Sums:
-    """Room for `fill_sums`, with grams padded to whole vectors."""
-    cpu, pitch = torch.device("cpu"), gram_pitch(n_features)
-    return Sums(
-        allocate((n_items, n_features + 1), cpu),
-        allocate((n_items, pitch, pitch), cpu),
-        allocate((n_items, n_features + 1), cpu),
-        allocate((n_items,), cpu, torch.int64),
-        allocate((n_items,), cpu, torch.bool),
-    )
+def sums_values(n_features: int) -> int:
+    """The float64 values that `sums_at` takes for each item."""
+    return gram_pitch(n_features) ** 2 + 2 * (n_features + 2)
+
+
+def sums_at(place: int, n_items: int, n_features: int) -> SumsView:
+    """Sums laid out in scratch memory, with grams padded to whole vectors."""
+    pitch, rows = gram_pitch(n_features), 8 * n_items * (n_features + 1)
+    shift = place + 8 * n_items * pitch * pitch
+    return SumsView(shift, place, shift + rows, shift + 2 * rows, shift + 2 * rows + 8 * n_items, pitch)
 
 
 @inline
@@ -85,7 +84,7 @@ def _add(gram: Pointer, place: int, sums: Vector, fresh: bool) -> None:
 
 @inline
 def _add_diagonal_block(
-    columns: Pointer, count: int, gram: Pointer, pitch: int, fresh: bool, ahead: _Ahead
+    columns: Pointer, count: int, gram: Pointer, pitch: int, fresh: bool, ahead: Ahead
 ) -> None:
     """Four columns against each other."""
     keep_loops()
@@ -104,7 +103,7 @@ def _add_diagonal_block(
 
 @inline
 def _add_block(
-    pair: Pointer, columns: Pointer, count: int, gram: Pointer, pitch: int, fresh: bool, ahead: _Ahead
+    pair: Pointer, columns: Pointer, count: int, gram: Pointer, pitch: int, fresh: bool, ahead: Ahead
 ) -> None:
     """Two columns against four earlier ones."""
     keep_loops()
@@ -121,8 +120,8 @@ def _add_block(
 
 
 @inline
-def _add_gram(
-    tile: Pointer, count: int, width: int, gram: Pointer, pitch: int, fresh: bool, ahead: _Ahead
+def add_gram(
+    tile: Pointer, count: int, width: int, gram: Pointer, pitch: int, fresh: bool, ahead: Ahead
 ) -> None:
     """Add the products of a tile's columns to the lower triangle of `gram`, or replace it if `fresh`."""
     keep_loops()
@@ -130,19 +129,19 @@ def _add_gram(
     for j in range(0, width, BLOCK):
         columns = advance(tile, j * PITCH)
         _add_diagonal_block(columns, count, advance(gram, j * pitch + j), pitch, fresh, ahead)
-        ahead = _Ahead(advance(ahead.bytes, share), ahead.pace)
+        ahead = Ahead(advance(ahead.bytes, share), ahead.pace)
         for i in range(j + BLOCK, width, 2):
             _add_block(
                 advance(tile, i * PITCH), columns, count, advance(gram, i * pitch + j), pitch, fresh, ahead
             )
-            ahead = _Ahead(advance(ahead.bytes, share), ahead.pace)
+            ahead = Ahead(advance(ahead.bytes, share), ahead.pace)
 
 
 @kernel
-def _fill_sums(reader: Reader, first: int, last: int, sums: SumsView, origin: int, scratch: int) -> None:
+def _fill_sums(reader: Reader, first: int, last: int, sums: SumsView, origin: int, space: int) -> None:
     keep_loops()
     width, pitch = reader.n_features + 2, sums.pitch
-    tile = pointer(scratch, 0.0)
+    tile = pointer(space, 0.0)
     for place in range(width * PITCH, pitch * PITCH):  # stray denormals in the padding would be slow
         tile[place] = 0.0
     n_blocks = 0
@@ -161,8 +160,8 @@ def _fill_sums(reader: Reader, first: int, last: int, sums: SumsView, origin: in
         for position in range(span.start, max(span.stop, span.start + 1), run):
             count = min(run, span.stop - position)
             n_obs += read_weighted_tile(reader, span, position, count, shift, tile)
-            ahead = _Ahead(pointer(address_of(span.x) + (position + count) * row_bytes, np.int8(0)), pace)
-            _add_gram(tile, count, width, gram, pitch, position == span.start, ahead)
+            ahead = Ahead(pointer(address_of(span.x) + (position + count) * row_bytes, np.int8(0)), pace)
+            add_gram(tile, count, width, gram, pitch, position == span.start, ahead)
         trace = gram[0]
         for column in range(1, width):
             square = gram[column * (pitch + 1)]
@@ -172,11 +171,13 @@ def _fill_sums(reader: Reader, first: int, last: int, sums: SumsView, origin: in
         pointer(sums.poisoned, np.int8(0))[slot] = not trace < math.inf and is_poisoned(reader, span, tile)
 
 
-def fill_sums(reader: Reader, first: int, last: int, sums: SumsView, origin: int) -> None:
-    """Take the moments of items `first:last`. Item `origin` has the first slot of `sums`."""
-    tile = new_tile(sums.pitch)
+def fill_sums(reader: Reader, first: int, last: int, sums: SumsView, origin: int, tile: int) -> None:
+    """Take the moments of items `first:last`. Item `origin` has the first slot of `sums`.
+
+    `tile` is the address of `sums.pitch * PITCH` values of scratch.
+    """
     for own_reader, start, stop in with_targets_in_rows(reader, first, last):
-        _fill_sums(own_reader, start, stop, sums, origin, address(tile))
+        _fill_sums(own_reader, start, stop, sums, origin, tile)
 
 
 def moments_cost(rows: Rows) -> float:
@@ -184,19 +185,35 @@ def moments_cost(rows: Rows) -> float:
     return 100 + rows.longest * width * (1 + width / 14)
 
 
-def _mirrored(gram: Tensor) -> Tensor:
-    lower = torch.ones(gram.shape[1:], dtype=torch.bool, device=gram.device).tril_()
+def mirrored(gram: Tensor, width: int) -> Tensor:
+    """Padded lower triangles as symmetric (items, width, width)."""
+    gram, lower = (
+        gram[:, :width, :width],
+        torch.ones(width, width, dtype=torch.bool, device=gram.device).tril_(),
+    )
     return torch.where(lower, gram, gram.mT).contiguous()
 
 
 def moments(rows: Rows) -> Sums:
     """The moments of each item, which has at most `piece_rows(rows)` rows."""
-    reader, sums = reader_of(rows), padded_sums(rows.n_items, rows.n_features)
-    view, width = SumsView.of(sums), rows.n_features + 2
-    spread(lambda first, last: fill_sums(reader, first, last, view, 0), rows.n_items, moments_cost(rows))
-    return sums._replace(gram=_mirrored(sums.gram[:, :width, :width]))
+    n_items, columns, pitch = rows.n_items, rows.n_features + 1, gram_pitch(rows.n_features)
+    sums = Sums(
+        allocate((n_items, columns), rows.device),
+        allocate((n_items, pitch, pitch), rows.device),
+        allocate((n_items, columns), rows.device),
+        allocate((n_items,), rows.device, torch.int64),
+        allocate((n_items,), rows.device, torch.bool),
+    )
+    reader, view = reader_of(rows), SumsView.of(sums)
+
+    def task(first: int, last: int) -> None:
+        tile = scratch(pitch * PITCH)
+        fill_sums(reader, first, last, view, 0, tile.address)
+
+    spread(task, n_items, moments_cost(rows))
+    return sums._replace(gram=mirrored(sums.gram, columns + 1))
 
 
 def piece_rows(rows: Rows) -> int:
     """The longest item to give a kernel. Callers cut longer ones, so that every core has work."""
-    return 1 << 15 if rows.n_features <= 32 else 1 << 13
+    return 1 << 15 if rows.n_features <= 32 else max(1 << 13, 64 * rows.n_features)

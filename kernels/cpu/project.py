@@ -1,5 +1,6 @@
 """Linear combinations of each row: residuals, and the changes of basis for repair and robust errors."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,9 @@ from torch import Tensor
 
 from ..records import allocate
 from ..rows import Rows
+from ..rules import FULL_LEVERAGE
 from .launch import address, inline, kernel, spread
+from .moments import Ahead, add_gram, gram_pitch, mirrored, moments_cost
 from .reader import (
     BLOCK,
     PITCH,
@@ -21,7 +24,7 @@ from .reader import (
     reader_of,
     row_at,
 )
-from .simd import Pointer, advance, fma, load, pointer, splat, store
+from .simd import Pointer, advance, fma, keep_loops, load, pointer, splat, sqrt, store, where
 
 _STRIDE = 4 * BLOCK  # four sums in flight
 
@@ -80,9 +83,74 @@ def project(rows: Rows, centre: Tensor, matrix: Tensor) -> Tensor:
     return out
 
 
+@inline
+def _scale_by_residuals(tile: Pointer, count: int, width: int, power: int) -> None:
+    keep_loops()
+    zero = splat(0.0, BLOCK)
+    for t in range(0, count, BLOCK):
+        factor, leverage = load(tile, (width - 1) * PITCH + t, zero), zero
+        if power:
+            for column in range(width - 1):
+                value = load(tile, column * PITCH + t, zero)
+                leverage = fma(value, value, leverage)
+            remaining = where(leverage < FULL_LEVERAGE, 1.0 - leverage, math.nan)
+            factor /= remaining if power == 2 else sqrt(remaining)
+        for column in range(width - 1):
+            store(tile, column * PITCH + t, load(tile, column * PITCH + t, zero) * factor)
+
+
+@kernel
+def _projected_gram(
+    reader: Reader,
+    first: int,
+    last: int,
+    centres: int,
+    matrices: int,
+    power: int,
+    out: int,
+    pitch: int,
+    scratch: int,
+) -> None:
+    keep_loops()
+    width, tile = reader.n_features + 2, pointer(scratch, 0.0)
+    nothing = Ahead(pointer(scratch, np.int8(0)), 0)
+    for item in range(first, last):
+        span = locate(reader, item)
+        centre = advance(pointer(centres, 0.0), item * (width - 1))
+        matrix = advance(pointer(matrices, 0.0), item * width * width)
+        gram = advance(pointer(out, 0.0), item * pitch * pitch)
+        for position in range(span.start, max(span.stop, span.start + 1), TILE_ROWS):
+            count = min(TILE_ROWS, span.stop - position)
+            read_weighted_tile(reader, span, position, count, centre, tile)
+            for j in range(width - 1, -1, -1):  # in place: a column needs only those before it
+                combine(tile, count, advance(matrix, j * width), j + 1, advance(tile, j * PITCH))
+            if power >= 0:
+                _scale_by_residuals(tile, count, width, power)
+            add_gram(tile, count, width, gram, pitch, position == span.start, nothing)
+
+
+def projected_gram(rows: Rows, centre: Tensor, matrix: Tensor, power: int | None = None) -> Tensor:
+    """(items, d + 2, d + 2): the moments of the columns that `project` gives.
+
+    With `power`, the last column is a residual e and the others are orthonormal. These alone count,
+    (items, d + 1, d + 1), and each row has the weight `e**2 / (1 - leverage)**power`.
+    """
+    reader, pitch = reader_of(rows), gram_pitch(rows.n_features)
+    out = allocate((rows.n_items, pitch, pitch), rows.device)
+    operands = address(centre), address(matrix), -1 if power is None else power, address(out), pitch
+
+    def task(first: int, last: int) -> None:
+        tile = new_tile(pitch).zero_()
+        _projected_gram(reader, first, last, *operands, address(tile))
+
+    spread(task, rows.n_items, 2 * moments_cost(rows))
+    return mirrored(out, rows.n_features + 1 + (power is None))
+
+
 @kernel
 def _residuals(reader: Reader, first: int, last: int, params: int, out: int, like: Any, scratch: int) -> None:
     width, tile = reader.n_features + 2, pointer(scratch, 0.0)
+    keep_loops()
     combined = advance(tile, width * PITCH)
     factors = advance(combined, PITCH)
     no_shift = advance(factors, width)
@@ -96,7 +164,10 @@ def _residuals(reader: Reader, first: int, last: int, params: int, out: int, lik
             count = min(TILE_ROWS, span.stop - position)
             read_tile(reader, span, position, count, no_shift, tile)
             combine(tile, count, factors, width, combined)
-            for t in range(count):
+            whole = 0 if reader.row_index else count - count % BLOCK
+            for t in range(0, whole, BLOCK):
+                store(target, position + t, load(combined, t, splat(0.0, BLOCK)))
+            for t in range(whole, count):
                 target[row_at(reader, position + t)] = combined[t]
 
 

@@ -3,23 +3,26 @@
 from ..records import Rule, Solution
 from ..rows import Rows
 from .factor import Factoriser
-from .launch import spread
-from .moments import SumsView, fill_sums, gram_pitch, moments_cost, padded_sums
-from .reader import reader_of
+from .launch import scratch, spread
+from .moments import fill_sums, gram_pitch, moments_cost, sums_at, sums_values
+from .reader import PITCH, reader_of
 
-_SUMS_IN_CACHE = 1 << 17  # float64 values
+_SUMS_IN_CACHE = 1 << 18  # float64 values
 
 
 def solve(rows: Rows, rule: Rule) -> Solution:
     """The same as `factor(moments(rows), rule)`."""
-    reader, factoriser = reader_of(rows), Factoriser(rows.n_items, rows.n_features, rule)
+    n_items, n_features = rows.n_items, rows.n_features
+    reader, factoriser = reader_of(rows), Factoriser(n_items, n_features, rule)
+    item_values = sums_values(n_features)
+    work_values = max(gram_pitch(n_features) * PITCH, -(-factoriser.work_values // 8) * 8)
 
     def task(first: int, last: int) -> None:
-        sums = padded_sums(last - first, rows.n_features)
-        view = SumsView.of(sums)
-        fill_sums(reader, first, last, view, first)
-        factoriser.fill(view, first, first, last)
+        space = scratch(work_values + (last - first) * item_values)
+        sums = sums_at(space.address + 8 * work_values, last - first, n_features)
+        fill_sums(reader, first, last, sums, first, space.address)
+        factoriser.fill(sums, first, first, last, space.address)
 
-    most = max(1, _SUMS_IN_CACHE // gram_pitch(rows.n_features) ** 2 // 8) * 8
-    spread(task, rows.n_items, moments_cost(rows) + factoriser.item_cost, most)
+    most = max(1, _SUMS_IN_CACHE // item_values // 8) * 8
+    spread(task, n_items, moments_cost(rows) + factoriser.item_cost, most)
     return factoriser.solution

@@ -4,7 +4,7 @@ from .backward import pull_back
 from .cross import cross
 from .factor import factor
 from .moments import moments, piece_rows
-from .project import project, residuals
+from .project import project, projected_gram, residuals
 from .rolling import join, longest_run, roll, summarise
 from .solve import solve
 
@@ -19,6 +19,7 @@ __all__ = [
     "moments",
     "piece_rows",
     "project",
+    "projected_gram",
     "pull_back",
     "residuals",
     "roll",

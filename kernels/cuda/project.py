@@ -1,11 +1,14 @@
 """Linear combinations of each row: residuals, and the changes of basis for repair and robust errors."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..records import allocate
 from ..rows import Rows
+from ..rules import FULL_LEVERAGE
 from . import plan
 from .lanes import lane_items
 from .launch import WARP, gpu_of, launch
@@ -108,6 +111,22 @@ def project(rows: Rows, centre: Tensor, matrix: Tensor) -> Tensor:
         arguments = (reader, centre, matrix, marks, out, longest, tile_rows, columns)
         launch(_wide_project, n_programs, device, *arguments, warps=4)
     return out
+
+
+def projected_gram(rows: Rows, centre: Tensor, matrix: Tensor, power: int | None = None) -> Tensor:
+    """(items, d + 2, d + 2): the moments of the columns that `project` gives.
+
+    With `power`, the last column is a residual e and the others are orthonormal. These alone count,
+    (items, d + 1, d + 1), and each row has the weight `e**2 / (1 - leverage)**power`.
+    """
+    block = project(rows, centre, matrix)
+    if power is None:
+        return block @ block.mT
+    design, weights = block[:, :-1], block[:, -1].square()
+    if power:
+        leverage = design.square().sum(1)
+        weights /= (1 - leverage).masked_fill_(leverage >= FULL_LEVERAGE, math.nan) ** power
+    return (design * weights[:, None]) @ design.mT
 
 
 @triton.jit(do_not_specialize=["n_items", "n_splits"])
