@@ -7,11 +7,25 @@ from ..records import allocate
 from ..rows import Rows
 from .launch import address, inline, kernel, spread
 from .reader import Reader, locate, reader_of
-from .simd import Pointer, advance, any_lane, fma, gather, keep_loops, load, pointer, prefetch, splat, store
+from .simd import (
+    Pointer,
+    advance,
+    any_lane,
+    fma,
+    gather,
+    keep_loops,
+    load,
+    load_transposed,
+    pointer,
+    prefetch,
+    splat,
+    store,
+)
 
 _LANES = 8
-_TARGETS = 512  # in a tile, so that time-first data is read in long runs
-_ROWS = 32
+# Targets and rows in a tile, so that memory is read in long runs whichever way it lies.
+_TIME_FIRST_TILE = (2048, 16)
+_TIME_LAST_TILE = (_LANES, 64)
 
 
 @inline
@@ -32,6 +46,29 @@ def _add_products(values: Pointer, count: int, design: Pointer, pitch: int, sums
     store(sums, 3 * _LANES, load(sums, 3 * _LANES, zero) + d)
 
 
+@inline
+def _copy_targets(source: Pointer, step: int, stride: int, count: int, values: Pointer) -> None:
+    """`count` rows, `stride` apart, of eight targets that are `step` apart."""
+    keep_loops()
+    zero, half = splat(0.0, _LANES), splat(0.0, 4)
+    done = count - count % 4 if stride == 1 else 0
+    for t in range(0, done, 4):
+        for k in range(0, _LANES, 4):
+            a, b, c, d = load_transposed(source, k * step + t, step, half)
+            prefetch(source, (_LANES + k + t // 4 % 4) * step + t)
+            store(values, t * _LANES + k, a)
+            store(values, (t + 1) * _LANES + k, b)
+            store(values, (t + 2) * _LANES + k, c)
+            store(values, (t + 3) * _LANES + k, d)
+    if step == 1:
+        for t in range(done, count):
+            prefetch(source, t * stride + 8 * _LANES)
+            store(values, t * _LANES, load(source, t * stride, zero))
+    else:
+        for t in range(done, count):
+            store(values, t * _LANES, gather(source, t * stride, step, zero))
+
+
 def _pitch(n_columns: int) -> int:
     """A row of the design: the root of its weight, two columns that go with the reading, then fours."""
     return 3 + (n_columns + 1) // 4 * 4
@@ -46,6 +83,7 @@ def _cross(
     n_columns: int,
     pitch: int,
     shifted: bool,
+    tile: tuple[int, int],
     out: int,
     scratch: int,
 ) -> None:
@@ -53,12 +91,13 @@ def _cross(
     zero = splat(0.0, _LANES)
     slots = pitch + 1  # the shift, the squares, the products
     values = pointer(scratch, 0.0)
-    all_sums = advance(values, _ROWS * _LANES)
     run, apart = reader.levels[0, 0], reader.levels[0, 2]
+    tile_targets, tile_rows = tile
+    all_sums = advance(values, tile_rows * _LANES)
     item = first
     while item < last:
         # Targets at even strides. As in the factorisation, the last vector overlaps the one before.
-        n_targets = min(_TARGETS, last - item, run - item % run)
+        n_targets = min(tile_targets, last - item, run - item % run)
         step = apart
         if n_targets < _LANES:
             n_targets, step = 1, 0
@@ -66,21 +105,18 @@ def _cross(
         last_vector = max(n_targets - _LANES, 0)
         for place in range(n_vectors * slots * _LANES):
             all_sums[place] = 0.0
-        for position in range(0, reader.n_rows, _ROWS):
-            count, complete = min(_ROWS, reader.n_rows - position), False
+        for position in range(0, reader.n_rows, tile_rows):
+            count, complete = min(tile_rows, reader.n_rows - position), False
             rows = advance(pointer(design, 0.0), position * pitch)
             for vector in range(n_vectors):
                 sums = advance(all_sums, vector * slots * _LANES)
                 source = advance(y, min(vector * _LANES, last_vector) * step + position * reader.y_row)
+                _copy_targets(source, step, reader.y_row, count, values)
                 if shifted and position == 0:
-                    store(sums, 0, gather(source, 0, step, zero))
+                    store(sums, 0, load(values, 0, zero))
                 shift, squares, one, two = load(sums, 0, zero), zero, zero, zero
                 for t in range(count):
-                    place = t * reader.y_row
-                    if step == 1:
-                        prefetch(source, place + _ROWS * reader.y_row)
-                    value = load(source, place, zero) if step == 1 else gather(source, place, step, zero)
-                    value = (value - shift) * rows[t * pitch]
+                    value = (load(values, t * _LANES, zero) - shift) * rows[t * pitch]
                     squares = fma(value, value, squares)
                     one, two = fma(value, rows[t * pitch + 1], one), fma(value, rows[t * pitch + 2], two)
                     store(values, t * _LANES, value)
@@ -111,14 +147,23 @@ def cross(rows: Rows, design: Tensor, roots: Tensor, shifted: bool) -> Tensor:
     products mean nothing: the kernel may give up on it early.
     """
     reader, n_columns = reader_of(rows), design.shape[1]
-    pitch = _pitch(n_columns)
+    pitch, tile = _pitch(n_columns), _TIME_LAST_TILE if reader.y_row == 1 else _TIME_FIRST_TILE
     padded = torch.nn.functional.pad(torch.cat([roots[:, None], design], 1), (0, pitch - 1 - n_columns))
     out = allocate((rows.n_items, n_columns + 2), rows.device)
 
     def task(first: int, last: int) -> None:
-        scratch = out.new_empty(_ROWS * _LANES + _TARGETS * (pitch + 1))
+        scratch = out.new_empty(tile[1] * _LANES + tile[0] * (pitch + 1))
         _cross(
-            reader, first, last, address(padded), n_columns, pitch, shifted, address(out), address(scratch)
+            reader,
+            first,
+            last,
+            address(padded),
+            n_columns,
+            pitch,
+            shifted,
+            tile,
+            address(out),
+            address(scratch),
         )
 
     spread(task, rows.n_items, rows.longest * (0.5 + n_columns / 8))
