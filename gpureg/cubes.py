@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from . import checks
+from .arrays import as_tensor
 from .extras import require
 from .methods import fit_function
 from .tables import named_results, repeated
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "D": 86_400, "Y": 31_557_600}  # a year of 365.25 days
-_LABELLED_OPTIONS = ("weights", "ridge")
+_LABELLED_OPTIONS = ("weights", "order", "ridge")
 
 
 def fit_xarray(
@@ -34,7 +35,7 @@ def fit_xarray(
         time_unit: For features that are times: "s", "m", "h", "D" or "Y" (365.25 days). Dates count
             from the earliest one.
         method: "exact", "sgd", "gd" or "rolling".
-        options: Those of the method's own function. `weights` and `ridge` may be DataArrays.
+        options: Those of the method's own function. `weights`, `order` and `ridge` may be DataArrays.
 
     Returns:
         A Dataset over the other dimensions, with the variables of `Fit.to_frame`, and `time_unit`
@@ -53,7 +54,7 @@ def fit_xarray(
     for name in {"groups", "offsets", "axis"} & set(options):
         raise TypeError(f"fit_xarray takes no {name}=. Its problems lie along the other dimensions of y.")
     features, attrs = _counted_in(time_unit, _features(xr, y, x, dim))
-    labelled = _labelled_options(xr, options, dim)
+    labelled = _labelled_options(xr, options, y, dim)
     names = [str(name) for name in features]
     block = functools.partial(_fit_block, method=method, names=names, labelled=list(labelled))
     inputs = [y, *features.values(), *labelled.values()]
@@ -63,6 +64,8 @@ def fit_xarray(
 
     # A fit of no problems checks the options, and tells the names and types of the results.
     empty = [np.ones((0, 1)[: 1 + len(core)], array.dtype) for array, core in zip(inputs, cores, strict=True)]
+    for name, column in zip(names, empty[1:], strict=False):
+        as_tensor(column, f"The feature {name!r}")
     template = block(*empty, options=options | {"device": None})
     results = xr.apply_ufunc(
         lambda *arrays: tuple(block(*arrays, options=options).values()),
@@ -111,17 +114,15 @@ def _along(xr: Any, title: str, values: Any, dim: Hashable) -> Any:
     return xr.DataArray(getattr(values, "values", values), dims=[dim])
 
 
-def _labelled_options(xr: Any, options: dict[str, Any], dim: Hashable) -> dict[str, Any]:
+def _labelled_options(xr: Any, options: dict[str, Any], y: Any, dim: Hashable) -> dict[str, Any]:
     """Take out of `options` those that vary from place to place."""
     labelled = {key: options.pop(key) for key in _LABELLED_OPTIONS if np.ndim(options.get(key, 0)) > 0}
-    if "weights" in labelled:
-        labelled["weights"] = _along(xr, "weights", labelled["weights"], dim)
-    if "ridge" in labelled and dim in getattr(labelled["ridge"], "dims", [dim]):
-        raise TypeError(f"ridge must be a number, or a DataArray without the dimension {dim!r}.")
-    if "weights" in labelled and dim not in labelled["weights"].dims:
-        raise ValueError(
-            f"weights must vary along {dim!r}, but its dimensions are {labelled['weights'].dims}."
-        )
+    for key, values in labelled.items():
+        if key != "ridge":
+            array = _along(xr, key, values, dim)
+            labelled[key] = array if dim in array.dims else array.expand_dims({dim: y.sizes[dim]})
+        elif dim in getattr(values, "dims", [dim]):
+            raise TypeError(f"ridge must be a number, or a DataArray without the dimension {dim!r}.")
     return labelled
 
 

@@ -12,7 +12,18 @@ from .extras import require
 from .groups import group_rows
 from .methods import fit_function
 from .result import Fit
-from .tables import Frame, Model, Origin, as_frame, check_columns, design, labels_of, numbers, repeated
+from .tables import (
+    Frame,
+    Model,
+    Origin,
+    as_frame,
+    check_columns,
+    design,
+    frame_with,
+    labels_of,
+    numbers,
+    repeated,
+)
 
 
 def fit_frame(
@@ -52,8 +63,7 @@ def fit_frame(
     wanted = [model.y, *model.x, *model.by, *named.values()]
     if is_lazy(df):
         return _fit_dask_frame(df, model, method, wanted, named, options)
-    frame = as_frame(df)
-    check_columns(frame.columns, wanted)
+    frame = frame_with(df, wanted)
     arrays = _arrays(frame, model, named)
     result, keys = function(**arrays, **options), None
     if method == "rolling":

@@ -68,7 +68,7 @@ def as_column(groups: Array) -> Any:
     check_shape(getattr(groups, "shape", (0,)))
     if library == "pandas" and isinstance(groups.dtype, np.dtype):
         return np.asarray(groups)
-    if library == "polars" and groups.dtype.is_integer() and not groups.null_count():
+    if library == "polars" and str(groups.dtype) in ("Int32", "Int64") and not groups.null_count():
         return groups.to_numpy()
     if library == "pyarrow" and str(groups.type).startswith(("int", "uint")) and not groups.null_count:
         return groups.to_numpy()
@@ -146,6 +146,8 @@ def _encode_polars(column: Any) -> Coded:
             text = distinct.cast(pl.String)
             ranks = text.rank("ordinal").cast(pl.Int64).fill_null(0).to_numpy() - 1
             return Coded(ranks[hashed.codes], text.drop_nulls().sort().to_numpy())
+    if column.dtype == pl.Int128:
+        return _encode_objects(column.to_list())
     if column.null_count():  # NumPy would turn integers into floats
         return _with_gaps(encode(column.drop_nulls().to_numpy()), column.is_not_null().to_numpy())
     return encode(column.to_numpy())

@@ -66,6 +66,17 @@ def check_columns(columns: Sequence[Hashable], wanted: Sequence[Hashable]) -> No
             raise ValueError(f"The frame has no column {name!r}. {hint}")
 
 
+def frame_with(table: Any, wanted: Sequence[Hashable]) -> Frame:
+    """`table`, checked to have the `wanted` columns. The levels of a pandas index count as columns."""
+    frame = as_frame(table)
+    if frame.implementation.is_pandas():
+        levels = [name for name in wanted if name in table.index.names and name not in table.columns]
+        if levels:
+            frame = as_frame(table.assign(**{name: table.index.get_level_values(name) for name in levels}))
+    check_columns(frame.columns, wanted)
+    return frame
+
+
 def _numbers(frame: Frame, name: Hashable) -> np.ndarray:
     import narwhals as nw
 
@@ -76,7 +87,7 @@ def _numbers(frame: Frame, name: Hashable) -> np.ndarray:
             f"{title} is of type {dtype}, not numbers. Convert it to numbers or to indicator columns, "
             "or group by it with by=."
         )
-    if dtype in (nw.Boolean, nw.Decimal):
+    if dtype in (nw.Boolean, nw.Decimal, nw.Int128):
         column = column.cast(nw.Float64)
     if dtype.is_float() and frame.implementation.is_polars():  # quicker than what `to_numpy` does
         column = column.fill_null(math.nan)
@@ -139,8 +150,7 @@ def frame_residuals(fit: "Fit", origin: Origin, table: Any, y: Any, groups: Arra
             lambda part: frame_residuals(fit, origin, part, y, None, **options),
             meta=(title, np.asarray(fit.r2).dtype),
         )
-    frame = as_frame(table)
-    check_columns(frame.columns, [*origin.model.x, *by, *named])
+    frame = frame_with(table, [*origin.model.x, *by, *named])
     X, groups = design(frame, origin.model.x), labels_of(frame, by) if by else groups
     y = numbers(frame, y) if named else y
     values = fit.predict(X, groups, **options) if y is None else fit.residuals(X, y, groups, **options)
@@ -155,6 +165,8 @@ def named_results(fit: "Fit") -> dict[str, np.ndarray]:
     """The results that frames and datasets hold, each of the batch's shape."""
     setup = fit._setup
     names = param_names(setup, fit.params.shape[-1])
+    if twice := repeated(names if setup.cov else names[setup.intercept :]):
+        raise ValueError(f"Two parameters are called {twice[0]!r}. Rename that feature and fit again.")
     results = {"intercept": fit.intercept}
     results |= {f"coef_{name}": fit.coef[..., k] for k, name in enumerate(names[setup.intercept :])}
     for field in ("stderr", "tvalue", "pvalue") if setup.cov else ():
@@ -184,6 +196,12 @@ def _array_keys(fit: "Fit", has_origin: bool) -> dict[str, np.ndarray]:
     return keys
 
 
+def _for_arrow(key: np.ndarray) -> Any:
+    """Polars and PyArrow take neither arrays of objects nor most of NumPy's units of time."""
+    coarse = key.dtype.kind in "Mm" and np.datetime_data(key.dtype)[0] != "ns"
+    return key.tolist() if key.dtype == object or coarse else key
+
+
 def to_frame(fit: "Fit", library: str | None) -> Any:
     import narwhals as nw
 
@@ -199,7 +217,7 @@ def to_frame(fit: "Fit", library: str | None) -> Any:
             f"The key {clashes[0]!r} has the name of a result. Rename that column and fit again."
         )
     if own != "pandas":
-        leading = {name: key.tolist() if key.dtype == object else key for name, key in leading.items()}
+        leading = {name: _for_arrow(key) for name, key in leading.items()}
     frame: Frame = nw.from_dict(leading | results, backend=namespace)
     if origin and origin.keys is not None:
         rolling = fit._setup.method == "rolling"

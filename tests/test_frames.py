@@ -186,6 +186,19 @@ def test_bad_frames(df):
         gpureg.fit_frame(df.assign(status=1), y="y", x="a", by="status").to_frame()
 
 
+def test_a_feature_called_intercept_hides_nothing(df):
+    fit = gpureg.fit_frame(df.rename(columns={"a": "intercept"}), y="y", x="intercept", cov="HC0")
+    with pytest.raises(ValueError, match="'intercept'"):
+        fit.to_frame()
+
+
+def test_index_levels_count_as_columns(df):
+    indexed = df.set_index(["shop", "a"])
+    fit, expected = (gpureg.fit_frame(table, y="y", x="a", by="shop") for table in (indexed, df))
+    pd.testing.assert_frame_equal(fit.to_frame(), expected.to_frame())
+    pd.testing.assert_series_equal(fit.predict(indexed), expected.predict(df).set_axis(indexed.index))
+
+
 def test_pandas_columns_may_be_numbered(df):
     numbered = df.set_axis(range(6), axis=1)
     frame = gpureg.fit_frame(numbered, y=2, x=[1, 0], by=4, weights=df.w).to_frame()
@@ -206,6 +219,8 @@ def test_fits_of_arrays_become_frames(library, rng):
     np.testing.assert_array_equal(frame.coef_x0, fit.coef[frame.axis_0.tolist(), frame.axis_1.tolist(), 0])
     grouped = gpureg.fit(X[0, 0], y[0, 0], groups=list("cab" * 3))
     assert as_pandas(grouped[1:].to_frame(library)).group.tolist() == ["b", "c"]
+    hourly = gpureg.fit(X[0, 0], y[0, 0], groups=np.zeros(9, "M8[h]"))
+    assert as_pandas(hourly.to_frame(library)).group[0] == dt.datetime(1970, 1, 1)
 
 
 def test_the_flights_by_aircraft():

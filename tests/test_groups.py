@@ -75,6 +75,7 @@ WITH_GAPS = {
     "pandas categories": (WORDS, lambda values: pd.Categorical(values, ["unused", *WORDS[::-1]])),
     "polars text": (WORDS, pl.Series),
     "polars huge": (HUGE, pl.Series),
+    "polars Int128": ([-1, 2**100, 2**100 + 1], lambda values: pl.Series(values, dtype=pl.Int128)),
     "polars days": (DAYS, pl.Series),
     "polars categories": (WORDS, lambda values: pl.Series(values, dtype=pl.Categorical)),
     "polars enum": (WORDS, lambda values: pl.Series(values, dtype=pl.Enum(["unused", *WORDS[::-1]]))),

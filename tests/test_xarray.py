@@ -81,6 +81,10 @@ def test_other_methods(cube):
     rolling = gpureg.fit_xarray(cube, dim="time", method="rolling", window=8)
     assert rolling.coef_time.dims == cube.dims
     np.testing.assert_allclose(rolling.coef_time[-1], gpureg.fit_xarray(cube[-8:], dim="time").coef_time)
+    backwards = gpureg.fit_xarray(cube, dim="time", method="rolling", window=8, order=-np.arange(24))
+    np.testing.assert_allclose(backwards.coef_time[0], rolling.coef_time[7])
+    masked = gpureg.fit_xarray(cube, dim="time", weights=cube.lat > 10)
+    assert (masked.n_obs > 0).all("lon").values.tolist() == [False, True, True]
     descent = gpureg.fit_xarray(cube, dim="time", method="gd")
     np.testing.assert_allclose(descent.coef_time, gpureg.fit_xarray(cube, dim="time").coef_time, atol=1e-6)
 
@@ -95,6 +99,7 @@ def test_other_methods(cube):
         ({"x": "lat"}, ValueError, "without 'time'"),
         ({"x": "height"}, ValueError, "no coordinate 'height'"),
         ({"x": ["time", "time"]}, ValueError, "Two features"),
+        ({"x": {"t": "time", "text": ["a"] * 24}}, TypeError, "'text' must hold real numbers"),
         ({"cov": "HC9"}, ValueError, "cov must be"),
         ({"ridge": [1, 2]}, TypeError, "ridge"),
         ({"axis": 0}, TypeError, "no axis="),
