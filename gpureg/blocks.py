@@ -70,6 +70,11 @@ def _as_dask(value: Array, name: str) -> Any:
         if hasattr(value, "to_dask_array")
         else da.asarray(getattr(value, "data", value))
     )
+    if not isinstance(array._meta, np.ndarray):
+        raise TypeError(
+            f"The blocks of {name} are of type {type(array._meta).__name__}. Convert them to NumPy with "
+            "map_blocks, and pass device='cuda' to fit them on the workers' GPUs."
+        )
     return array.copy().compute_chunk_sizes() if np.isnan(array.shape).any() else array
 
 

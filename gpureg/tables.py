@@ -72,7 +72,10 @@ def frame_with(table: Any, wanted: Sequence[Hashable]) -> Frame:
     if frame.implementation.is_pandas():
         levels = [name for name in wanted if name in table.index.names and name not in table.columns]
         if levels:
-            frame = as_frame(table.assign(**{name: table.index.get_level_values(name) for name in levels}))
+            table = table.copy(deep=False)
+            for name in levels:
+                table[name] = table.index.get_level_values(name)
+            frame = as_frame(table)
     check_columns(frame.columns, wanted)
     return frame
 

@@ -12,6 +12,7 @@ import pytest
 import xarray as xr
 from agreement import assert_same_fit, lstsq
 from distributed import Client, LocalCluster
+from scipy.sparse import csr_array
 
 import gpureg
 from gpureg import Status, iterative, spanning
@@ -166,6 +167,11 @@ def test_bad_calls_fail_before_any_work(df):
             (lambda: gpureg.fit(X, y, groups=y[1:]), ValueError, "one label for each row"),
             (lambda: gpureg.fit(X[None], y, groups=y), ValueError, "one long table"),
             (lambda: gpureg.fit([0, 1], [0, 1]).predict(y), TypeError, "would load all of it"),
+            (
+                lambda: gpureg.fit(X.map_blocks(csr_array, meta=csr_array((0, 0))), y),
+                TypeError,
+                "blocks of X",
+            ),
             (lambda: gpureg.Moments.of(X, y), TypeError, "would load all of it"),
             (lambda: gpureg.fit_frame(lazy, y="y", x="c"), ValueError, "no column 'c'"),
             (lambda: gpureg.fit_frame(lazy, y="y", x="key"), TypeError, "'key'"),
