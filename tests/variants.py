@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from gpureg.kernels import cuda
-from gpureg.kernels.records import Rule
+from gpureg.kernels.records import Forms, RowGradients, Rule
 from gpureg.kernels.rows import Rows
 from gpureg.kernels.windows import Fits, Runs, Window
 
@@ -89,6 +89,16 @@ def roll(rows, window, ridge=False, cov=False):
     cuda.roll(runs, window, cores, _rule(rows, ridge), Fits(*(empty(1, dtype=dtype) for dtype in types)))
 
 
+def backward(rows, wanted, n_forms=2):
+    width, like_y = rows.n_features + 2, empty(*rows.y.shape, dtype=rows.y.dtype)
+    out = RowGradients(
+        *(empty(*rows.x.shape, dtype=rows.x.dtype), like_y, like_y),
+        *(empty(*rows.y.shape, n_forms), empty(rows.n_items, width - 1)),
+    )
+    out = out._replace(**{name: None for name in out._fields if name not in wanted.split()})
+    cuda.pull_back(rows, Forms(empty(rows.n_items, width - 1), empty(rows.n_items, n_forms, width)), out)
+
+
 VARIANTS = {
     "solve d0": Variant(lambda: solve(dense(100_000, 8, 0))),
     "solve d1 time first": Variant(lambda: solve(time_first(100_000, 300, 1))),
@@ -110,6 +120,12 @@ VARIANTS = {
     "project d3 groups": Variant(lambda: project(groups(100, 80, 3, weighted=True))),
     "project d20 strided": Variant(lambda: project(strided(100, 50, 20))),
     "project d64 groups": Variant(lambda: project(groups(10, 80, 64, F32)), may_spill=True),
+    "backward d0": Variant(lambda: backward(dense(100, 8, 0), "y")),
+    "backward d2": Variant(lambda: backward(dense(1000, 32, 2), "x y")),
+    "backward d8": Variant(lambda: backward(dense(100, 256, 8, weighted=True), "x y weights")),
+    "backward d3 groups": Variant(lambda: backward(groups(100, 80, 3, weighted=True), "x totals")),
+    "backward d20 strided": Variant(lambda: backward(strided(100, 50, 20), "y weights scores", 4)),
+    "backward d2048": Variant(lambda: backward(dense(2, 100, 2048), "x y totals"), may_spill=True),
     "cross d8 time first": Variant(lambda: cross(time_first(10_000, 500, 8))),
     "cross d20": Variant(lambda: cross(dense(100, 500, 20, F64))),
     "roll d3": Variant(lambda: roll(dense(100, 5000, 3, F64).split(31)[0], 252)),

@@ -7,7 +7,7 @@ from ..rows import Rows
 from .launch import address, inline, kernel, spread
 from .project import combine
 from .reader import BLOCK, PITCH, TILE_ROWS, Reader, Span, locate, new_tile, read_tile, reader_of, row_at
-from .simd import Pointer, advance, fma, load, pointer, splat, store, total, where
+from .simd import Pointer, advance, fma, keep_loops, lane, load, pointer, splat, store, total, where
 
 
 @inline
@@ -15,6 +15,7 @@ def _weigh(
     reader: Reader, span: Span, first: int, count: int, values: Pointer, n_forms: int, out: Pointer
 ) -> None:
     """From each form's `values`, fill the columns of `out`: the weight, its gradient, then the scores."""
+    keep_loops()
     zero = splat(0.0, BLOCK)
     if reader.weights:
         for t in range(count):
@@ -38,12 +39,18 @@ def _weigh(
 def _write_column(
     reader: Reader, first: int, count: int, values: Pointer, target: Pointer, stride: int
 ) -> None:
-    if reader.row_index:
-        for t in range(count):
-            target[row_at(reader, first + t) * stride] = values[t]
-    else:
-        for t in range(count):
-            target[(first + t) * stride] = values[t]
+    keep_loops()
+    zero = splat(0.0, BLOCK)
+    plain = 0 if reader.row_index else count - count % BLOCK
+    for t in range(0, plain, BLOCK):
+        value, place = load(values, t, zero), advance(target, (first + t) * stride)
+        if stride == 1:
+            store(place, 0, value)
+        else:
+            place[0], place[stride] = lane(value, 0), lane(value, 1)
+            place[2 * stride], place[3 * stride] = lane(value, 2), lane(value, 3)
+    for t in range(plain, count):
+        target[row_at(reader, first + t) * stride] = values[t]
 
 
 @inline
@@ -51,6 +58,7 @@ def _derivative(
     scores: Pointer, count: int, factors: Pointer, width: int, n_forms: int, out: Pointer
 ) -> None:
     """The derivative in the column that `factors` points to: each score times its partner's factor."""
+    keep_loops()
     zero = splat(0.0, BLOCK)
     for k in range(0, n_forms, 2):
         left, right = factors[k * width], factors[(k + 1) * width]
@@ -64,6 +72,7 @@ def _write_rows(
     reader: Reader, first: int, count: int, scores: Pointer, slopes: Pointer, n_forms: int, target: Pointer
 ) -> None:
     """The same for all of x at once, along each row. The last vector overlaps the one before."""
+    keep_loops()
     zero, d = splat(0.0, BLOCK), reader.n_features
     for t in range(count):
         row, a, b = advance(target, row_at(reader, first + t) * d), scores[t], scores[PITCH + t]
@@ -78,6 +87,7 @@ def _write_rows(
 
 @inline
 def _add_totals(tile: Pointer, count: int, weights: Pointer, n_columns: int, totals: Pointer) -> None:
+    keep_loops()
     zero = splat(0.0, BLOCK)
     for column in range(n_columns):
         value = zero
@@ -91,6 +101,7 @@ def _add_totals(tile: Pointer, count: int, weights: Pointer, n_columns: int, tot
 def _pull_back(
     reader: Reader, first: int, last: int, forms: Forms, n_forms: int, out: RowGradients, scratch: int
 ) -> None:
+    keep_loops()
     d, tile = reader.n_features, pointer(scratch, 0.0)
     width, values = d + 2, advance(tile, (d + 2) * PITCH)
     weights = advance(values, n_forms * PITCH)
