@@ -84,11 +84,10 @@ def fit(
         nan_policy=nan_policy,
         min_obs=min_obs,
         device=device,
-        may_wait=not compiling and (repair or not (isinstance(ridge, torch.Tensor) and ridge.is_cuda)),
+        may_wait=not compiling and (repair or not (isinstance(ridge, torch.Tensor) and not ridge.is_cpu)),
     )
     check_cov(cov, lags, problems.ridge)
     method = Method(cov, lags, singular == "min_norm", repair)
     recorded = compiling or records_gradients(*problems.sources, problems.ridge)
-    return Fit.of(
-        problems, (solve_recorded if recorded else solve_problems)(problems, method).values, "exact", cov
-    )
+    solved = solve_recorded(problems, method) if recorded else solve_problems(problems, method)
+    return Fit.of(problems, solved.values(), "exact", cov)

@@ -41,7 +41,6 @@ class Solved(NamedTuple):
     basis: Tensor | None = None
     pivots: Tensor | None = None
 
-    @property
     def values(self) -> Values:
         return Values(*self[:8])  # type: ignore[arg-type]
 

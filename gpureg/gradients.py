@@ -25,9 +25,8 @@ from .pullback import row_gradients
 from .sums import sums_bytes
 from .whitening import shortest_map
 
-_KEPT_BYTES = (
-    1 << 29
-)  # of factors; more, and over a quarter of the input, are found again in the backward pass
+_ON_CPU, _IN_PLACE = -1, -2
+_KEPT_BYTES = 1 << 29  # of factors, or else a quarter of the input
 
 
 class _Settings(NamedTuple):
@@ -37,7 +36,7 @@ class _Settings(NamedTuple):
     omit_nan: int
     precise: int
     min_obs: int  # 0 for the default
-    gpu: int  # -1 for the CPU
+    device: int  # a GPU's number, _ON_CPU or _IN_PLACE
     cov: int  # a position in KINDS
     lags: int
     shortest: int
@@ -48,7 +47,9 @@ class _Settings(NamedTuple):
 def _decoded(data: Any, ridge: Tensor | None, ranges: Any, settings: _Settings) -> tuple[Problems, Method]:
     rows = shapes.rows_of(*data, *ranges)._replace(omit_nan=bool(settings.omit_nan))
     output = Output(torch.float64 if settings.precise else torch.float32, rows.device)
-    device = CPU if settings.gpu < 0 else torch.device("cuda", settings.gpu)
+    device = {_ON_CPU: CPU, _IN_PLACE: rows.device}.get(settings.device) or torch.device(
+        "cuda", settings.device
+    )
     problems = Problems(rows, (), None, bool(settings.intercept), ridge, settings.min_obs, output, device)
     cov = KINDS[settings.cov]
     return problems, Method(cov, settings.lags if cov == "HAC" else None, *map(bool, settings[-3:-1]))
@@ -90,7 +91,7 @@ def _solved_like(
 
 
 def _times(matrices: Tensor, vectors: Tensor) -> Tensor:
-    if matrices.is_cuda:  # cuBLAS is slow on millions of tiny matrices
+    if not matrices.is_cpu:  # cuBLAS is slow on millions of tiny matrices
         return (matrices * vectors[:, None, :]).sum(2)
     return (matrices @ vectors[:, :, None])[:, :, 0]
 
@@ -173,22 +174,34 @@ _FIT = Operator(
 )
 
 
+def _keeps_factor(problems: Problems) -> bool:
+    """Whether to keep the factors for the backward pass. If they are too large, it finds them again."""
+    if not records_gradients(*problems.sources, problems.ridge):
+        return False
+    x, y, _ = problems.sources
+    size = math.prod(problems.shape) * 8 * (x.shape[-1] + 3) ** 2
+    return size <= _KEPT_BYTES or 4 * size <= x.numel() * x.element_size() + y.numel() * y.element_size()
+
+
 def solve_recorded(problems: Problems, method: Method) -> Solved:
     """`solve_problems` as one step, for autograd and `torch.compile`."""
-    rows, device, (x, y, _) = problems.rows, problems.device, problems.sources
-    keep_factor = records_gradients(*problems.sources, problems.ridge)
-    if keep_factor:
-        size = rows.n_items * 8 * (rows.n_features + 3) ** 2
-        keep_factor = size <= _KEPT_BYTES or 4 * size <= x.numel() * x.itemsize + y.numel() * y.itemsize
-    settings = [
-        *(int(problems.intercept), int(rows.omit_nan), int(problems.output.dtype == torch.float64)),
-        *(problems.min_obs or 0, -1 if device.type == "cpu" else device.index),
-        *(KINDS.index(method.cov), method.lags or 0, int(method.shortest), int(method.repair)),
-        1 if keep_factor else 0,
-    ]
-    waits = method.repair or rows.starts is not None or device != rows.device
-    outputs = _FIT(
-        [*problems.sources, problems.ridge, rows.starts, rows.stops, rows.index], settings, waits=waits
+    rows, device = problems.rows, problems.device
+    settings = _Settings(
+        intercept=int(problems.intercept),
+        omit_nan=int(rows.omit_nan),
+        precise=int(problems.output.dtype == torch.float64),
+        min_obs=problems.min_obs or 0,
+        device=_IN_PLACE if device == rows.y.device else _ON_CPU if device.type == "cpu" else device.index,
+        cov=KINDS.index(method.cov),
+        lags=method.lags or 0,
+        shortest=int(method.shortest),
+        repair=int(method.repair),
+        keep_factor=1 if _keeps_factor(problems) else 0,
     )
-    root, meat = outputs[6] if settings[5] > 0 else None, outputs[7] if settings[5] > 1 else None
-    return Solved(outputs[0], outputs[1], outputs[2], outputs[3], outputs[4], outputs[5], root, meat)
+    inputs = [*problems.sources, problems.ridge, rows.starts, rows.stops, rows.index]
+    waits = method.repair or rows.starts is not None or settings.device != _IN_PLACE
+    params, status, n_obs, rss, r2, rank, root, meat, *_ = _FIT(inputs, list(settings), waits=waits)
+    has_root, has_meat = settings.cov > 0, settings.cov > 1
+    return Solved(
+        params, status, n_obs, rss, r2, rank, root if has_root else None, meat if has_meat else None
+    )

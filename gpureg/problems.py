@@ -91,7 +91,7 @@ def problems_of(
     shape, labels = tuple(targets.shape[:-1]), None
     if groups is not None or offsets is not None:
         labels, rows = _grouped(rows, groups, offsets)
-        shape = (rows.n_items,)
+        shape = (rows.lengths().shape[0],)
     penalties = penalties_of(ridge, shape, kept, may_wait)
     if nan_policy == "raise":
         _refuse_nan(rows, tensors, axis)
@@ -112,9 +112,9 @@ def check_table(shape: tuple[int, ...], groups: Array | None, offsets: Array | N
 def _grouped(table: Rows, groups: Array | None, offsets: Array | None) -> tuple[Array, Rows]:
     check_table(table.x.shape, groups, offsets)
     if groups is None:
-        grouping = from_offsets(offsets, table.longest, table.device)
+        grouping = from_offsets(offsets, table.longest, table.y.device)
     else:
-        grouping = group_rows(groups, table.longest, table.device)
+        grouping = group_rows(groups, table.longest, table.y.device)
     starts, stops = grouping.offsets[:-1], grouping.offsets[1:]
     rows = table._replace(starts=starts, stops=stops, index=grouping.index)
     if not torch.compiler.is_compiling():  # a compiled fit finds it when it runs

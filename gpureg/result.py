@@ -82,9 +82,11 @@ class Fit:
         """For gpureg's own use: a fit from values with one entry for each item of `problems.rows`."""
         rows, shape = problems.rows, problems.shape
         if rows.starts is None:
-            values = values._replace(n_rows=values.n_obs.new_full((), rows.longest).expand(rows.n_items))
+            values = values._replace(n_rows=values.n_obs.new_full((), rows.longest).expand_as(values.n_obs))
         else:
-            values = values._replace(n_rows=rows.lengths(), group=torch.arange(shape[0], device=rows.device))
+            values = values._replace(
+                n_rows=rows.lengths(), group=torch.arange(shape[0], device=rows.y.device)
+            )
         if len(shape) != 1:
             values = values.reshaped(shape)
         backend = backend_name(problems.device)

@@ -1,4 +1,8 @@
-"""What lets `torch.compile` follow the Python around the kernels."""
+"""What lets `torch.compile` follow the Python around the kernels.
+
+Older releases of torch cannot trace a named tuple's properties, so traced code avoids those of `Rows`. A
+traced comparison of a tensor with a `Status` is wrong without its `.value`.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

@@ -6,9 +6,11 @@ import sys
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import gpureg
-from gpureg import gradients
+from gpureg import backends, gradients
 
 
 @pytest.fixture(autouse=True)
@@ -16,15 +18,15 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-def data(target, batch=3, n=9, d=2):
-    X, y, _ = gpureg.make_regressions(batch, n, d, noise=1.0, seed=batch, device=target.device)
+def data(device, batch=3, n=9, d=2):
+    X, y, _ = gpureg.make_regressions(batch, n, d, noise=1.0, seed=batch, device=device)
     X[0, 0], y[1] = torch.nan, torch.nan
     return [part.requires_grad_() for part in (X, y, y.new_full((n,), 2.0).cumsum(0), y.new_tensor(0.5))]
 
 
 def layer(X, y, weights, ridge):
     fit = gpureg.fit(X, y, weights=weights, ridge=ridge, repair=False)
-    differentiable = fit.params, fit.coef, fit.intercept, fit.predict(X[-1]), fit.residuals(X, y)
+    differentiable = fit.params, fit.coef, fit.intercept, fit.predict(X[..., :3, :] + 1), fit.residuals(X, y)
     return *differentiable, fit.status, fit.ok, fit.rss, fit.r2, fit.n_obs, fit.sigma
 
 
@@ -44,7 +46,7 @@ def test_one_graph_serves_every_size(compiled_target):
     counter = CompileCounterWithBackend("inductor" if compiled_target.name == "cuda" else "aot_eager")
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=counter)
     for sizes in [(3, 9, 2), (40, 17, 5)]:
-        assert_same(compiled, layer, data(compiled_target, *sizes))
+        assert_same(compiled, layer, data(compiled_target.device, *sizes))
     assert counter.frame_count == 1
 
 
@@ -52,13 +54,15 @@ def test_inductor(compiled_target):
     def coef(X, y):
         return (gpureg.fit(X.mT, y, repair=False).coef,)
 
-    X, y, *_ = data(compiled_target)
+    X, y, *_ = data(compiled_target.device)
     assert_same(torch.compile(coef, fullgraph=True), coef, [X.detach().mT.contiguous().requires_grad_(), y])
 
 
 CALLS = {
     "defaults": lambda X, y: gpureg.fit(X, y),
-    "shared, time first": lambda X, y: gpureg.fit(X[2], y.T, axis=0, intercept=False, ridge=0.1, device=X.device),
+    "shared, time first": lambda X, y: gpureg.fit(
+        X[2], y.T, axis=0, intercept=False, ridge=0.1, device=X.device
+    ),
     "errors": lambda X, y: gpureg.fit(X, y, cov="HAC", lags=1, singular="min_norm", min_obs=4),
     "offsets": lambda X, y: gpureg.fit(X.flatten(0, 1), y.flatten(), offsets=torch.arange(4) * 9),
 }
@@ -71,11 +75,11 @@ def test_options_in_one_graph(compiled_target, call):
         return fit.params, fit.rank, fit[2].coef, fit.stderr if call is CALLS["errors"] else fit.df_resid
 
     compiled = torch.compile(outputs, fullgraph=True, backend="aot_eager")
-    assert_same(compiled, outputs, data(compiled_target)[:2])
+    assert_same(compiled, outputs, data(compiled_target.device)[:2])
 
 
 def test_a_fit_leaves_and_enters_a_graph_without_gradients(compiled_target):
-    X, y = (part.detach() for part in data(compiled_target)[:2])
+    X, y = (part.detach() for part in data(compiled_target.device)[:2])
     fit = torch.compile(lambda: gpureg.fit(X, y, repair=False), fullgraph=True, backend="eager")()
     predicted = torch.compile(lambda: fit.predict(X), fullgraph=True, backend="eager")()
     assert repr(fit) == repr(gpureg.fit(X, y))
@@ -88,7 +92,7 @@ def test_labels_run_between_graphs(compiled_target):
         fit = gpureg.fit(X, y.flatten(), groups=labels)
         return fit.params, fit.predict(X, labels) + 1
 
-    assert_same(torch.compile(outputs, backend="aot_eager"), outputs, data(compiled_target)[:2])
+    assert_same(torch.compile(outputs, backend="aot_eager"), outputs, data(compiled_target.device)[:2])
 
 
 def test_a_graph_still_checks_offsets_and_ridge():
@@ -104,13 +108,14 @@ def test_a_graph_still_checks_offsets_and_ridge():
 
 
 @pytest.mark.parametrize("keep_factor", [0, 1])
-def test_the_operator_declares_its_outputs(compiled_target, keep_factor):
-    X, y, _ = gpureg.make_regressions(3, 9, 2, device=compiled_target.device)
-    gpu = X.device.index if X.is_cuda else -1
-    settings = gradients._Settings(1, 1, 0, 0, gpu, 2 * keep_factor, 0, 0, 0, keep_factor)
+def test_the_operator_declares_its_outputs(target, keep_factor):
+    X, y, _ = gpureg.make_regressions(3, 9, 2, device=target.device)
+    settings = gradients._Settings(1, 1, 0, 0, gradients._IN_PLACE, 2 * keep_factor, 0, 0, 0, keep_factor)
     arguments = (X.requires_grad_(), y, *[None] * 5, list(settings))
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
-    assert set(torch.library.opcheck(torch.ops.gpureg.fit, arguments, test_utils=checks).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(torch.ops.gpureg.fit, arguments, test_utils=checks).values()) == {
+        "SUCCESS"
+    }
 
 
 def test_gradients_do_not_load_the_compiler():
@@ -122,12 +127,66 @@ def test_gradients_do_not_load_the_compiler():
     subprocess.run([sys.executable, "-c", code], check=True, cwd=gpureg.__path__[0] + "/..")
 
 
+class StaysOffTheHost(TorchDispatchMode):
+    """On the meta device, which has no values to wait for: refuses copies to or from the host."""
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **(options or {}))
+        self.check((arguments, options, result), function)
+        return result
+
+    @staticmethod
+    def check(values, name):
+        tensors = [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+        assert all(tensor.is_meta or tensor.ndim == 0 for tensor in tensors), name
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "y_shape"),
+    [
+        ((5, 9, 2), (5, 9)),
+        ((300, 20), (900, 300)),
+        ((3, 1, 300_000, 4), (3, 2, 300_000)),
+        ((3, 50_000, 40), (50_000,)),
+    ],
+)
+@pytest.mark.parametrize(
+    "options", [{"ridge": 0.5}, {"cov": "HC3", "singular": "min_norm", "intercept": False}], ids=str
+)
+@pytest.mark.parametrize("kept_bytes", [0, 1 << 29])
+def test_without_repair_nothing_waits_for_the_device(x_shape, y_shape, options, kept_bytes, monkeypatch):
+    pytest.importorskip("triton")
+    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.jit import JITFunction
+
+    launched = []
+
+    def launch(kernel, *arguments, **named):
+        StaysOffTheHost.check((arguments, named), kernel)
+        launched.append(kernel.fn.__name__)
+
+    for kind in (JITFunction, InterpretedFunction):
+        monkeypatch.setattr(kind, "run", launch)
+    monkeypatch.setitem(backends._PACKAGES, "meta", backends._PACKAGES["cuda"])
+    monkeypatch.setattr(backends, "obstacle", lambda device: None)
+    monkeypatch.setattr(gradients, "_KEPT_BYTES", kept_bytes)
+    shapes = x_shape, y_shape, y_shape[-1:], ()
+    X, y, weights, ridge = inputs = [
+        torch.empty(shape, device="meta", requires_grad=True) for shape in shapes
+    ]
+    with StaysOffTheHost():
+        with_gradients(layer, inputs)
+        fit = gpureg.fit(X, y, weights=weights, repair=False, **options)
+        torch.autograd.grad(fit.residuals(X, y).sum(), inputs[:3])
+    assert "_pull_back" in launched
+    with pytest.raises(RuntimeError, match="meta"):  # the test can tell
+        gpureg.fit(X, y, ridge=ridge)
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("sizes", [(3, 9, 2), (50, 300, 20), (3, 300_000, 4)])
-def test_cuda_graph(compiled_target, sizes):
-    if compiled_target.name != "cuda":
-        pytest.skip("needs a GPU")
-    inputs, graph, side = data(compiled_target, *sizes), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+def test_cuda_graph(sizes):
+    inputs, graph, side = data("cuda", *sizes), torch.cuda.CUDAGraph(), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):  # compiles the kernels, which a capture may not
         with_gradients(layer, inputs)
