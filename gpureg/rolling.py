@@ -120,6 +120,7 @@ def _empty_fits(problems: Problems, cov: bool) -> Fits:
     if rows.starts is not None and int(rows.lengths().sum()) < len(rows.y):
         for output, (_, _, value) in zip(outputs, fields, strict=True):
             output.fill_(value)
+    outputs[1].fill_(Status.TOO_FEW_ROWS.value)  # flagged rows are looked for before all are written
     return Fits(*outputs)
 
 

@@ -32,10 +32,11 @@ def _earlier(places: Tensor, lag: int) -> tuple[Tensor, Tensor]:
     """For each row, the row that lies `lag` places before it, and whether there is one."""
     places = unexpanded(places).contiguous()
     ranked, rows = places.sort(-1)
-    wanted = places - min(lag, 1 << _GROUP_SHIFT)
+    wanted = ranked - min(lag, 1 << _GROUP_SHIFT)
     nearest = torch.searchsorted(ranked, wanted)
-    found = (ranked.gather(-1, nearest) == wanted) & (wanted >> _GROUP_SHIFT == places >> _GROUP_SHIFT)
-    return rows.gather(-1, nearest), found
+    found = (ranked.gather(-1, nearest) == wanted) & (wanted >> _GROUP_SHIFT == ranked >> _GROUP_SHIFT)
+    sources = torch.empty_like(rows).scatter_(-1, rows, rows.gather(-1, nearest))
+    return sources, torch.empty_like(found).scatter_(-1, rows, found)
 
 
 def _keeps_rows(key: Any, ndim: int) -> bool:

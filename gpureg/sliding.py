@@ -1,7 +1,5 @@
 """The fit that ends at each row of resident series, on either back end."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -15,6 +13,7 @@ from .solver import solve
 from .staging import row_numbers
 
 _SUMMARY_BYTES = 1 << 27  # for one series; four such arrays are alive at once
+_RUNS_AT_ONCE = 1 << 21  # of one series
 _LONGEST_RESCALED = 1 << 12  # refitting costs a pass over the window, so longer ones stay ILL_CONDITIONED
 _RESCALED_VALUES = 1 << 21  # at once
 
@@ -90,15 +89,26 @@ def _rescale_flagged(runs: Runs, window: Window, rule: Rule, out: Fits) -> None:
             _refit(ends.take(items), places[chosen], window, rule.take(owners[items]), flat)
 
 
+def _runs(rows: Rows, window: Window, skipped: int, count: int) -> tuple[Runs, Tensor]:
+    """The runs of `count` rows of each series, after the `skipped` first, and the series of each run."""
+    part = rows
+    if count < rows.longest:
+        starts, stops = rows.ranges()
+        firsts, lasts = (torch.minimum(starts + end, stops) for end in (skipped, skipped + count))
+        part = rows.take(slice(None))._replace(starts=firsts, stops=lasts, longest=count)
+    pieces, owners = part.split(window.run_rows)
+    firsts = pieces.ranges()[0]
+    return Runs(pieces, firsts if rows.starts is None else firsts - rows.starts[owners]), owners
+
+
 def fill_fits(rows: Rows, window: Window, rule: Rule, out: Fits) -> None:
     """Fit the window that ends at each row of each item, where an item is a whole series."""
-    if not rows.longest or not math.prod(rows.y.shape) or not rows.n_items:
+    if not rows.longest or not rows.y.numel() or not rows.n_items:
         return
-    pieces, owners = rows.split(window.run_rows)
-    firsts = pieces.ranges()[0]
-    runs, rule = (
-        Runs(pieces, firsts if rows.starts is None else firsts - rows.starts[owners]),
-        rule.take(owners),
-    )
-    kernels_for(rows.device).roll(runs, window, _cores(runs, window, rows.longest), rule, out)
-    _rescale_flagged(runs, window, rule, out)
+    # Short windows make many runs, but runs without a core need nothing of each other.
+    step = rows.longest if window.core_runs else _RUNS_AT_ONCE * window.run_rows
+    for skipped in range(0, rows.longest, step):
+        runs, owners = _runs(rows, window, skipped, step)
+        own_rule = rule.take(owners)
+        kernels_for(rows.device).roll(runs, window, _cores(runs, window, rows.longest), own_rule, out)
+        _rescale_flagged(runs, window, own_rule, out)

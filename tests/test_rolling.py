@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from statsmodels.regression.rolling import RollingOLS
 
 import gpureg
-from gpureg import Status, backends, parts
+from gpureg import Status, backends, parts, sliding
 
 
 @pytest.fixture
@@ -144,7 +144,7 @@ def test_a_million_rows_of_drift(compiled_target, rng, dtype, options):
 
 @pytest.mark.parametrize("options", [{"window": 2000}, {"halflife": 300}, {}])
 def test_perfect_and_ill_conditioned_windows_need_no_second_pass(compiled_target, rng, monkeypatch, options):
-    monkeypatch.delattr(gpureg.sliding, "solve")
+    monkeypatch.delattr(sliding, "solve")
     X = rng.integers(-(2**20), 2**20, (20_000, 2)).astype(float)
     X[:, 1] = X[:, 0] + rng.integers(-2, 3, len(X))  # a condition number near a million
     result = compiled_target.run(gpureg.fit_rolling, X, 3 + X @ [2, -5], **options)[2000:]
@@ -246,6 +246,16 @@ def test_layouts_give_the_same_bits(compiled_target, short_runs, rng, monkeypatc
         assert_array_equal(by_offsets, alone.reshape(480, 3))
         options = {"groups": shuffled // 40, "order": shuffled, "ridge": ridge.ravel()}
         assert_array_equal(params(table[0][shuffled], table[1][shuffled], **options), by_offsets[shuffled])
+
+
+@pytest.mark.parametrize("layout", [{}, {"offsets": [0, 0, 93, 100]}])
+def test_a_long_series_goes_in_segments(compiled_target, rng, monkeypatch, layout):
+    X, y = data(rng, 100, 2)
+    X[50, 0] = 1e200
+    options = {"window": 6, "order": rng.permutation(100), "ridge": 0.5, **layout}
+    whole = compiled_target.run(gpureg.fit_rolling, X, y, **options)
+    monkeypatch.setattr(sliding, "_RUNS_AT_ONCE", 3)
+    assert_array_equal(compiled_target.run(gpureg.fit_rolling, X, y, **options).params, whole.params)
 
 
 @pytest.mark.parametrize("shape", [(0, 2), (0, 5, 2), (3, 0, 2)])

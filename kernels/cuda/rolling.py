@@ -28,7 +28,7 @@ def _read_row(
     """x and y, whether the row is used, its flaw and its weight. An unused row is all zeros."""
     y, weight = fetch_target(reader, span, row, mask)
     values = put(FORM, blank(FORM, room, FORM.columns), FORM.columns - 1, y.to(tl.float64))
-    source, gap, infinite = reader.x + (span.x + row * reader.x_row), row < 0, row < 0
+    source, gap, infinite = reader.x + (span.x + row * reader.x_row), zeros() != 0, zeros() != 0
     for j in FORM.loop(FORM.columns - 1):
         feature = tl.load(source + tl.cast(reader.x_column, tl.int64) * j, mask=mask, other=0.0)
         gap, infinite = gap | (feature != feature), infinite | (tl.abs(feature) == INFINITY)
