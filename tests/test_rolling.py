@@ -1,11 +1,14 @@
 """Rolling fits against a least-squares fit of each window. Tests with `target` also run interpreted."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from statsmodels.regression.rolling import RollingOLS
+from test_reference_data import NIST_DIGITS, correct_digits
 
 import gpureg
 from gpureg import Status, backends, parts, sliding
@@ -97,14 +100,27 @@ def test_every_field_equals_fit(compiled_target, short_runs, rng, n_features, in
     assert_equals_fit(compiled_target.run(gpureg.fit_rolling, X, y, **options), X, y, rtol=1e-8, **options)
 
 
-def test_statuses_and_errors_on_each_back_end(target, short_runs, rng):
+@pytest.mark.parametrize(("n_features", "intercept"), [(2, True), (5, False)])
+def test_statuses_and_errors_on_each_back_end(target, short_runs, rng, n_features, intercept):
     short_runs(target, 2)
-    X, y = data(rng, 30, 2)
-    X[6:13, 0], X[15, 1], y[22:26] = 0.1, np.inf, np.nan
-    options = {"window": 5, "cov": "classical"}
+    X, y = data(rng, 40, n_features)
+    X[6:15, 0], X[17, 1], y[28:32] = 0.1 * intercept, np.inf, np.nan
+    options = {"window": n_features + 2, "cov": "classical", "intercept": intercept}
     result = target.run(gpureg.fit_rolling, X, y, **options)
     assert set(result.status) == {Status.OK, Status.RANK_DEFICIENT, Status.NONFINITE, Status.TOO_FEW_ROWS}
     assert_equals_fit(result, X, y, **options)
+
+
+def test_more_runs_than_one_program_holds(target, short_runs, rng, monkeypatch):
+    short_runs(target, 2)
+    if target.backend == "triton":
+        monkeypatch.setattr("gpureg.kernels.cuda.rolling._SCRATCH_BYTES", 1)
+    X, y = (part.astype(np.float32) for part in data(rng, 140, 1))
+    X[100], y[30] = 1e12, np.nan
+    options = {"window": 9, "min_obs": 4, "nan_policy": "propagate"}
+    result = target.run(gpureg.fit_rolling, X, y, **options)
+    assert_equals_fit(result, X, y, rtol=1e-6, **options)
+    assert repr(result).endswith("rows left out=1)")
 
 
 def test_an_outlier_leaves_the_window(target):
@@ -169,6 +185,12 @@ def test_a_wild_row_of_tiny_weight(compiled_target, rng):
     X[[0, 20], 0], weights[[0, 20]] = 1e8, 1e-20
     result = compiled_target.run(gpureg.fit_rolling, X, y, weights=weights, window=20)
     assert_allclose(result.params[19:], next(by_lstsq(X, y, 20, weights=weights))[19:], rtol=1e-12)
+
+
+def test_each_back_end_flags_squares_out_of_range(target):
+    X = np.array([[1.0, 2, 4]]).T * [[[1e200]], [[1e-200]]]
+    result = target.run(gpureg.fit_rolling, X, [3, 5, 9], window=3)
+    assert_allclose(result.params[:, -1], [[1, 2e-200], [1, 2e200]])
 
 
 @pytest.mark.parametrize("scale", [1e-200, 1e200])
@@ -288,7 +310,23 @@ def test_against_statsmodels(compiled_target, rng, expanding):
         assert_allclose(getattr(ours, name), getattr(theirs, other), rtol=1e-8, atol=1e-12, err_msg=name)
 
 
-def test_new_york_weather(compiled_target, reference_data, rng):
+@pytest.mark.parametrize("name", NIST_DIGITS)
+def test_nist_as_one_window_of_many(compiled_target, short_runs, reference_data, name):
+    short_runs(compiled_target, 7)
+    nist = json.loads((reference_data / "nist" / f"{name}.json").read_text())
+    X, y = np.array(nist["x"]), np.array(nist["y"])
+    if nist["degree"]:
+        X = X ** np.arange(1, nist["degree"] + 1)
+    result = compiled_target.run(  # each window of the rows repeated holds every row once
+        gpureg.fit_rolling, np.tile(X, (2, 1)), np.tile(y, 2), window=len(y), intercept=nist["intercept"]
+    )[len(y) - 1 :]
+    assert result.ok.all()
+    certified = nist["certified"]["coef"]
+    assert correct_digits(result.params[0], certified) >= NIST_DIGITS[name]  # the file's own row order
+    assert correct_digits(result.params, certified) >= NIST_DIGITS[name] - 1  # the worst of all rotations
+
+
+def test_new_york_weather(compiled_target, reference_data):
     weather = pd.read_csv(reference_data / "nyc_weather.csv.gz").sample(frac=1, random_state=0)
     X, y = weather[["dewp", "wind_speed", "precip"]].to_numpy(), weather["temp"].to_numpy()
     airports, hours = weather["origin"], pd.to_datetime(weather["time_hour"])

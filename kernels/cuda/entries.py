@@ -79,7 +79,7 @@ def blank(FORM: tl.constexpr, room: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
 def loaded(FORM: tl.constexpr, room: tl.tensor, source: tl.tensor, mask: tl.tensor) -> tl.tuple:
     """The triangle whose entries lie `LANES` apart from `source`, or an empty one outside `mask`."""
     if FORM.unrolled:
-        entries = ()
+        entries: tl.tuple = ()
         for place in tl.static_range(FORM.size):
             entries += (tl.load(source + place * LANES, mask=mask, other=0.0),)
     else:
