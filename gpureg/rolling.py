@@ -1,6 +1,7 @@
 """`fit_rolling`: one exact fit for each row, on the window that ends there."""
 
 import math
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -65,7 +66,7 @@ def fit_rolling(
     [nan, 1.0, 2.0, 3.0]
     """
     if any_lazy(X, y, weights, groups, order):
-        return fit_lazy(fit_rolling, locals())
+        return cast(RollingFit, fit_lazy(fit_rolling, locals()))
     length = ENDLESS if window is None else min(ENDLESS, checks.whole_number("window", window, 1))
     decay = 1.0 if halflife is None else 0.5 ** (1 / checks.number("halflife", halflife))
     problems = problems_of(

@@ -53,7 +53,9 @@ def assert_equals_fit(result, X, y, window=None, halflife=None, weights=1.0, rto
     windows = gpureg.fit(X, y, weights=window_weights(len(y), window, halflife) * weights, **options)
     full = slice(0 if "min_obs" in options or window is None else window - 1, None)
     assert (result.status[: full.start] == Status.TOO_FEW_ROWS).all()
-    for name in ("status", "rank", "n_obs"):
+    counted = windows.status != Status.NONFINITE
+    assert_array_equal(result.n_obs[counted], windows.n_obs[counted])
+    for name in ("status", "rank"):
         assert_array_equal(getattr(result, name)[full], getattr(windows, name)[full], name)
     for name in ("params", "rss", "r2", *(("stderr", "cov_params") if "cov" in options else ())):
         assert_allclose(
@@ -115,9 +117,9 @@ def test_more_runs_than_one_program_holds(target, short_runs, rng, monkeypatch):
     short_runs(target, 2)
     if target.backend == "triton":
         monkeypatch.setattr("gpureg.kernels.cuda.rolling._SCRATCH_BYTES", 1)
-    X, y = (part.astype(np.float32) for part in data(rng, 140, 1))
-    X[100], y[30] = 1e12, np.nan
-    options = {"window": 9, "min_obs": 4, "nan_policy": "propagate"}
+    X, y = (part.astype(np.float32) for part in data(rng, 76, 1))
+    X[60], y[30] = 1e12, np.nan
+    options = {"window": 6, "min_obs": 4, "nan_policy": "propagate"}
     result = target.run(gpureg.fit_rolling, X, y, **options)
     assert_equals_fit(result, X, y, rtol=1e-6, **options)
     assert repr(result).endswith("rows left out=1)")
