@@ -87,17 +87,14 @@ def encode(column: Any) -> Coded:
     """Codes for a result of `as_column`. NaN, NaT, None, NA, null and masked labels are missing."""
     library = _library(column)
     if library == "pandas":
+        if column.dtype.name in ("str", "string") and column.dtype.storage == "pyarrow":
+            return _encode_arrow(getattr(column, "array", column).__arrow_array__())
         codes, distinct = column.factorize()
         if getattr(distinct.dtype, "tz", None) is not None:
             distinct = distinct.tz_convert(None)
         return _through(codes, encode(np.asarray(distinct)))
     if library == "pyarrow":
-        if column.null_count == len(column):  # Arrow cannot make an empty dictionary of every type
-            return Coded(np.full(len(column), -1), np.empty(0, object))
-        encoded = column.dictionary_encode()
-        encoded = encoded.combine_chunks() if hasattr(encoded, "chunks") else encoded
-        distinct = encoded.dictionary.to_numpy(zero_copy_only=False)
-        return _through(encoded.indices.cast("int64").fill_null(-1).to_numpy(), encode(distinct))
+        return _encode_arrow(column)
     if library == "polars":
         return _encode_polars(column)
     if column.dtype.names:
@@ -131,6 +128,22 @@ def _examples(coded: Coded) -> np.ndarray:
     rows = np.empty(len(coded.labels), np.int64)
     rows[coded.codes] = np.arange(len(coded.codes))
     return rows
+
+
+def _encode_arrow(column: Any) -> Coded:
+    import pyarrow as pa
+
+    from .kernels.cpu.labels import map_slices
+
+    if column.null_count == len(column):  # Arrow cannot make an empty dictionary of every type
+        return Coded(np.full(len(column), -1), np.empty(0, object))
+    parts = map_slices(lambda _, rows: column[rows].dictionary_encode(), len(column), _MOST_HASH_TABLES)
+    wide = pa.dictionary(pa.int32(), parts[0].type.value_type)  # the chunks' union may outgrow their codes
+    encoded = pa.concat_arrays(
+        [chunk.cast(wide) for part in parts for chunk in getattr(part, "chunks", [part])]
+    )
+    distinct = encoded.dictionary.to_numpy(zero_copy_only=False)
+    return _through(encoded.indices.cast("int64").fill_null(-1).to_numpy(), encode(distinct))
 
 
 def _encode_polars(column: Any) -> Coded:

@@ -68,6 +68,8 @@ WITH_GAPS = {
     "variable text": (WORDS, array_of(np.dtypes.StringDType(na_object=None))),
     "masked": ([0, 1, 2**62], masked),
     "pandas text": (WORDS, series_of("str")),
+    "pandas text array": (WORDS, lambda values: pd.array(values, "string")),
+    "pandas text index": (WORDS, pd.Index),
     "pandas objects": (WORDS, lambda values: pd.Series(values, dtype="string").astype(object)),
     "pandas Int64": (HUGE, series_of("Int64")),
     "pandas times": (TIMES, series_of("M8[us]")),
@@ -127,12 +129,17 @@ def test_text_whose_hashes_collide_stays_apart(monkeypatch):
     assert members(group_rows(pl.Series(["b", None, "a", "b"]), 4, CPU)) == [[2], [0, 3]]
 
 
+def test_arrow_chunks_whose_union_outgrows_their_codes():
+    chunks = [pa.array(pd.Categorical(range(first, first + 100))) for first in (100, 0)]
+    assert group_rows(pa.chunked_array(chunks), 200, CPU).labels.tolist() == list(range(200))
+
+
 def test_booleans_and_signed_zeros():
     assert members(group_rows(np.array([True, False, True]), 3, CPU)) == [[1], [0, 2]]
     assert members(group_rows(np.array([0.0, 1.0, -0.0]), 3, CPU)) == [[0, 2], [1]]
 
 
-@pytest.mark.parametrize("kind", ["narrow", "wide", "float", "text", "nearly sorted"])
+@pytest.mark.parametrize("kind", ["narrow", "wide", "float", "text", "pandas text", "nearly sorted"])
 def test_many_labels_match_a_stable_sort(kind, rng):
     """Enough rows for several threads, and enough labels for the hash tables to grow."""
     labels = rng.integers(0, 30_000, 300_000)
@@ -140,7 +147,8 @@ def test_many_labels_match_a_stable_sort(kind, rng):
         labels.sort()
         labels[150_001] = 0
     labels = {"wide": labels << 40, "float": labels / 7, "text": labels.astype("U5")}.get(kind, labels)
-    grouping = group_rows(labels, len(labels), CPU)
+    labels = labels.astype("U5") if kind == "pandas text" else labels
+    grouping = group_rows(pd.Series(labels) if kind == "pandas text" else labels, len(labels), CPU)
     distinct, counts = np.unique(labels, return_counts=True)
     np.testing.assert_array_equal(grouping.labels, distinct)
     np.testing.assert_array_equal(grouping.offsets.diff(), counts)
