@@ -26,7 +26,12 @@ CASES = [
     (16, "dense"),  # a block without features
     (18, "groups"),  # a half block with features
 ]
-VERY_WIDE = [(70, "dense"), (71, "groups"), (159, "strided")]  # the last whole triangle, both panel widths
+VERY_WIDE = [
+    (35, "groups"),
+    (70, "dense"),
+    (94, "time first"),
+    (127, "strided"),
+]  # larger blocks, then panels
 
 
 class Item(NamedTuple):
@@ -119,7 +124,7 @@ def test_moments(target, kernels, rng, d, layout):
     check_moments(kernels, rows if d < 70 else rows.take(target.tensor([1])))
 
 
-@pytest.mark.parametrize("d", [1, 9, 71])
+@pytest.mark.parametrize("d", [1, 9, 95])
 def test_moments_of_chosen_ranges_and_of_no_rows(target, kernels, rng, d):
     rows = make_rows(target, rng, d, "dense", 5)
     ranges = {"starts": target.tensor([1, 4]), "stops": target.tensor([4, 4])}
@@ -136,7 +141,7 @@ def test_moments_after_a_long_gap_and_past_one_running_sum(target, kernels, rng,
 
 
 @pytest.mark.parametrize("omit_nan", [True, False])
-@pytest.mark.parametrize("d", [2, 9, 71])
+@pytest.mark.parametrize("d", [2, 9, 95])
 def test_poison(target, kernels, rng, d, omit_nan):
     inf, nan = math.inf, math.nan
     # One row's first and last feature, y and weight, and whether they poison the item.

@@ -44,7 +44,7 @@ def _cross(
         end = tl.minimum(begin + tl.minimum(tl.maximum(begin - start, 2 * ROWS), _LONGEST_SUM), stop)
         run_squares = tl.full((TARGETS, ROWS), 0.0, tl.float64)
         run_products = tl.full((TARGETS, COLUMNS), 0.0, tl.float64)
-        for step in range(begin, end, ROWS):
+        for step in tl.range(begin, end, ROWS, num_stages=3):
             row = step + tl.arange(0, ROWS).to(tl.int64)
             inside = row < end
             y = fetch_target(reader, span, row[None, :], live & inside[None, :])[0].to(tl.float64)
@@ -72,11 +72,11 @@ def cross(rows: Rows, design: Tensor, roots: Tensor, shifted: bool) -> Tensor:
     products mean nothing: the kernel may give up on it early.
     """
     device, n_items, (n_rows, n_columns) = rows.device, rows.n_items, design.shape
-    targets, tile_rows, columns, warps = (32, 16, 16, 1) if n_columns <= 16 else (64, 16, 32, 4)
+    targets, tile_rows, columns, warps = 64, 16, 16 if n_columns <= 16 else 32, 4
     n_tiles = plan.ceil_div(n_items, targets) * max(1, plan.ceil_div(n_columns, columns))
     n_splits = plan.row_splits(n_tiles * warps, n_rows, plan.LONGEST_SUM, gpu_of(device))
     out = allocate((n_splits, n_items, n_columns + 2), device)
     tensors = (reader_of(rows._replace(weights=None)), design.contiguous(), roots.contiguous(), out)
     sizes = (n_items, n_columns, n_splits, plan.ceil_div(n_rows, n_splits), targets, tile_rows, columns)
-    launch(_cross, n_tiles * n_splits, device, *tensors, bool(shifted), *sizes, warps=warps)
+    launch(_cross, n_tiles * n_splits, device, *tensors, bool(shifted), *sizes, warps=warps, roomy=True)
     return out[0] if n_splits == 1 else out.sum(0)

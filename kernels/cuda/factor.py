@@ -5,13 +5,12 @@ from torch import Tensor
 from ..records import Rule, Solution, Sums, allocate
 from . import plan
 from .launch import WARP, launch
-from .narrow_factor import narrow_factor
 from .rank import RuleView, view_of
 from .wide_factor import wide_factor
 
 
 def fill_solution(sums: Sums, rule: RuleView, out: Solution, origin: int) -> None:
-    """Solve `sums` of any width into the items of `out` from `origin` on."""
+    """Solve `sums` into the items of `out` from `origin` on."""
     (n_items, width), device = sums.shift.shape, sums.shift.device
     shape, step = plan.wide_factor(width - 1), plan.items_in_scratch(width - 1)
     scratch = allocate((min(step, n_items) + shape.items - 1, width, width + 1), device)
@@ -19,7 +18,7 @@ def fill_solution(sums: Sums, rule: RuleView, out: Solution, origin: int) -> Non
         last = min(first + step, origin + n_items)
         arguments = (sums, rule, out, scratch, origin, first, last, width, *shape)
         n_programs = plan.ceil_div(last - first, shape.items)
-        launch(wide_factor, n_programs, device, *arguments, warps=shape.threads // WARP)
+        launch(wide_factor, n_programs, device, *arguments, warps=shape.threads // WARP, roomy=True)
 
 
 def factor(sums: Sums, rule: Rule, rounding: Tensor | None = None) -> Solution:
@@ -31,10 +30,5 @@ def factor(sums: Sums, rule: Rule, rounding: Tensor | None = None) -> Solution:
     """
     (n_items, width), device = sums.shift.shape, sums.shift.device
     out = Solution.empty(n_items, width - 1, rule, device)
-    if rounding is None and width - 1 <= plan.WIDEST_NARROW:
-        launch(
-            narrow_factor, plan.ceil_div(n_items, WARP), device, sums, view_of(rule), out, n_items, width - 1
-        )
-    else:
-        fill_solution(sums, view_of(rule, rounding), out, 0)
+    fill_solution(sums, view_of(rule, rounding), out, 0)
     return out

@@ -22,6 +22,7 @@ import torch
 
 WARP = 32
 
+_THREAD_REGISTERS, _PROGRAM_REGISTERS = 255, 65536
 _OPTIONS = {"num_stages": 1, "enable_fp_fusion": True}
 
 
@@ -40,15 +41,24 @@ def gpu_of(device: torch.device) -> Gpu:
 
 
 def launch(
-    kernel: Any, n_programs: int, device: torch.device, *args: Any, warps: int = 1, **named: Any
+    kernel: Any,
+    n_programs: int,
+    device: torch.device,
+    *args: Any,
+    warps: int = 1,
+    roomy: bool = False,
+    **named: Any,
 ) -> None:
     """Run `n_programs` programs of a kernel on the current stream of `device`, without waiting.
 
     The grid has one axis, since only that one may exceed 65,535. Loops are pipelined only where they
-    ask for it with `tl.range(num_stages=...)`.
+    ask for it with `tl.range(num_stages=...)`. The assembler may spill a few registers to fit more warps,
+    unless the kernel is `roomy`.
     """
     if n_programs == 0:
         return
+    if roomy:
+        named["maxnreg"] = min(_THREAD_REGISTERS, _PROGRAM_REGISTERS // (warps * WARP))
     # The interpreter computes in NumPy, which would warn of every NaN.
     with torch.cuda.device(device.index) if device.type == "cuda" else np.errstate(all="ignore"):
         kernel.run(*args, grid=(n_programs,), warmup=False, num_warps=warps, **_OPTIONS, **named)

@@ -5,7 +5,7 @@ import torch
 from ..records import Sums, allocate
 from ..rows import Rows
 from . import plan
-from .launch import gpu_of, launch
+from .launch import WARP, gpu_of, launch
 from .narrow_moments import narrow_moments
 from .reader import reader_of
 from .tiles import POISON, USED, mark_rows
@@ -22,13 +22,20 @@ def _empty_sums(n_items: int, n_features: int, device: torch.device) -> Sums:
     )
 
 
-def wide_sums(rows: Rows, first: int, last: int) -> Sums:
-    """The moments of items `first:last` of wide rows."""
-    device, reader, n_items = rows.device, reader_of(rows), last - first
-    sums = _empty_sums(n_items, rows.n_features, device)
-    tiling = plan.wide(plan.shape_of(rows), gpu_of(device))
+def moments_between(rows: Rows, first: int, last: int) -> Sums:
+    """The moments of items `first:last`."""
+    device, reader, n_items, d = rows.device, reader_of(rows), last - first, rows.n_features
+    sums, shape, gpu = _empty_sums(n_items, d, device), plan.shape_of(rows), gpu_of(device)
+    if d <= plan.WIDEST_NARROW:
+        lanes, unroll = plan.narrow(shape, gpu)
+        n_programs = plan.ceil_div(n_items * lanes, WARP)
+        launch(narrow_moments, n_programs, device, reader, sums, first, last, d, lanes, unroll)
+        return sums
+    tiling = plan.wide(shape, gpu)
     if isinstance(tiling, plan.Blocks):
-        launch(block_moments, n_items, device, reader, sums, first, *tiling[:-1], warps=tiling.warps)
+        launch(
+            block_moments, n_items, device, reader, sums, first, *tiling[:-1], warps=tiling.warps, roomy=True
+        )
         return sums
     marks = mark_rows(rows, first, last)
     used, longest = marks & USED, marks.shape[1]
@@ -36,29 +43,13 @@ def wide_sums(rows: Rows, first: int, last: int) -> Sums:
     torch.any(marks >= POISON, 1, out=sums.poisoned)
     first_used = torch.where(sums.n_obs > 0, used.argmax(1), longest)
     arguments = (reader, sums, marks, first_used, first, longest, *tiling[:-1])
-    launch(panel_moments, n_items * tiling.n_pairs, device, *arguments, warps=tiling.warps)
+    launch(panel_moments, n_items * tiling.n_pairs, device, *arguments, warps=tiling.warps, roomy=True)
     return sums
 
 
 def moments(rows: Rows) -> Sums:
     """The moments of each item, which has at most `piece_rows(rows)` rows."""
-    if rows.n_features > plan.WIDEST_NARROW:
-        return wide_sums(rows, 0, rows.n_items)
-    device, shape = rows.device, plan.shape_of(rows)
-    sums = _empty_sums(shape.n_items, shape.n_features, device)
-    n_programs, lanes, unroll = plan.narrow(shape, gpu_of(device))
-    launch(
-        narrow_moments,
-        n_programs,
-        device,
-        reader_of(rows),
-        sums,
-        shape.n_items,
-        shape.n_features,
-        lanes,
-        unroll,
-    )
-    return sums
+    return moments_between(rows, 0, rows.n_items)
 
 
 def piece_rows(rows: Rows) -> int:

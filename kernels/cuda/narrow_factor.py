@@ -4,14 +4,16 @@ import triton
 import triton.language as tl
 
 from ..records import Solution, Sums
-from .lanes import lane_items
+from .lanes import store_run
 from .rank import (
     RuleView,
+    Totals,
+    about_means,
+    about_zero,
     column_of,
     column_scales,
     conclude,
     judge_pivot,
-    matrix_entry,
     or_nan,
     store_outcome,
     totals_of,
@@ -38,33 +40,41 @@ def _eliminate(rows: tl.tuple, J: tl.constexpr, kept: tl.tensor, reciprocal: tl.
 
 
 @triton.jit
-def _store_basis_row(
-    out: Solution, item: tl.tensor, mask: tl.tensor, row: tl.tuple, pivot: tl.tensor, WIDTH: tl.constexpr
-) -> None:
-    """`row` runs from the column after the constant's to the diagonal, whose entry is not read."""
-    tl.store(out.pivots + item * WIDTH + len(row), pivot, mask=mask)
-    places = out.basis + (item * WIDTH + len(row)) * WIDTH
-    for k in tl.static_range(WIDTH):
-        if k > 0 and k < len(row):
-            tl.store(places + k, row[k - 1], mask=mask)
-        else:
-            tl.store(places + k, 1.0 if k == len(row) else 0.0, mask=mask)
+def _pass_over(rows: tl.tuple, J: tl.constexpr) -> tl.tuple:
+    """`_eliminate` for a column that no item keeps."""
+    others: tl.tuple = ()
+    for i in tl.static_range(1, len(rows)):
+        zero = (tl.full(rows[i][J].shape, 0.0, tl.float64),)
+        others += (rows[i][:J] + zero + rows[i][J + 1 :],)
+    return others
+
+
+@triton.jit
+def _uncentred(totals: Totals, rows: tl.tuple, columns: tl.tuple) -> tl.tuple:
+    raw: tl.tuple = ()
+    for i in tl.static_range(len(rows)):
+        entries: tl.tuple = ()
+        for j in tl.static_range(i + 1):
+            entries += (about_zero(totals, rows[i][j], columns[i], columns[j]),)
+        raw += (entries,)
+    return raw
 
 
 @triton.jit
 def factor_columns(sums: Sums, rule: RuleView, out: Solution, item: tl.tensor, writes: tl.tensor) -> None:
-    """Solve `sums`, tuples as `sum_columns` gives them, into `out[item]` where `writes` is true."""
+    """Solve `sums`, tuples as `sum_columns` gives them, into `out[item]` where `writes` is true.
+
+    The factor is not kept.
+    """
     D: tl.constexpr = len(sums.shift) - 1
     gram = sums.gram
     totals = totals_of(rule, item, writes, gram[0][0], sums.n_obs, sums.poisoned)
     columns: tl.tuple = ()
-    means: tl.tuple = ()
     scales: tl.tuple = ()
     rows: tl.tuple = ()
     flagged = item < 0
     for i in tl.static_range(D + 1):
         columns += (column_of(totals, sums.shift[i], gram[i + 1][0]),)
-        means += (columns[i][2],)
         scales += (
             column_scales(
                 rule,
@@ -79,13 +89,12 @@ def factor_columns(sums: Sums, rule: RuleView, out: Solution, item: tl.tensor, w
         flagged |= scales[i][2]
         entries: tl.tuple = ()
         for j in tl.static_range(i + 1):
-            entries += (matrix_entry(rule, totals, gram[i + 1][j + 1], columns[i], columns[j]),)
+            entries += (about_means(gram[i + 1][j + 1], columns[i], columns[j]),)
         rows += (entries,)
-    if out.basis is not None:
-        constant = tl.where(rule.intercept, totals.weight, 0.0)
-        _store_basis_row(out, item, writes, (), constant, D + 2)
-        for i in tl.static_range(D + 1):
-            tl.store(out.centre + item * (D + 1) + i, tl.where(constant != 0, means[i], 0.0), mask=writes)
+    # Left alone, the compiler puts work off and spills its inputs. This store and the branches pin it down.
+    tl.store(out.status + item, flagged, mask=writes)
+    if ~rule.intercept:
+        rows = _uncentred(totals, rows, columns)
 
     tss, has_intercept = rows[D][D], tl.cast(rule.intercept, tl.int32)
     rank = tl.full(item.shape, 0, tl.int32) + has_intercept
@@ -100,40 +109,22 @@ def factor_columns(sums: Sums, rule: RuleView, out: Solution, item: tl.tensor, w
             flagged |= doubtful
             rank += kept.to(tl.int32)
             known += (kept,)
-            if out.basis is not None:
-                _store_basis_row(out, item, writes, rows[0], tl.where(kept, pivot, 0.0), D + 2)
-            rows = _eliminate(rows, j, kept, 1.0 / pivot)
+            others = _pass_over(rows, j)
+            if tl.max(kept.to(tl.int32)) > 0:
+                others = _eliminate(rows, j, kept, 1.0 / pivot)
+            rows = others
 
     negated = rows[0]  # the coefficients, negated, then y's pivot
-    intercept, coef_squares = means[D], tl.full(item.shape, 0.0, tl.float64)
+    intercept, coef_squares = columns[D][2], tl.full(item.shape, 0.0, tl.float64)
     for k in tl.static_range(D):
-        intercept += negated[k] * means[k]
+        intercept += negated[k] * columns[k][2]
         coef_squares += negated[k] * negated[k]
     target = (negated[D], noise * noise, scale, tss, scales[D][1])
     outcome = conclude(rule, totals, target, coef_squares, rank, flagged, D + has_intercept)
     store_outcome(out, item, writes, totals, outcome)
     params = out.params + item * (D + has_intercept)
     tl.store(params, or_nan(outcome[1], intercept), mask=writes & rule.intercept)
+    coef: tl.tuple = ()
     for k in tl.static_range(D):
-        tl.store(params + has_intercept + k, or_nan(outcome[1] & known[k], 0.0 - negated[k]), mask=writes)
-    if out.basis is not None:
-        _store_basis_row(out, item, writes, negated, outcome[5], D + 2)
-
-
-@triton.jit(do_not_specialize=["n_items"])
-def narrow_factor(sums: Sums, rule: RuleView, out: Solution, n_items: tl.tensor, D: tl.constexpr) -> None:
-    item = lane_items(tl.program_id(0), 1, 32)[0]
-    source = tl.minimum(item, n_items - 1)
-    shift: tl.tuple = ()
-    squares: tl.tuple = ()
-    gram: tl.tuple = ()
-    for i in tl.static_range(D + 1):
-        shift += (tl.load(sums.shift + source * (D + 1) + i),)
-        squares += (tl.load(sums.squares + source * (D + 1) + i),)
-    for i in tl.static_range(D + 2):
-        entries: tl.tuple = ()
-        for j in tl.static_range(i + 1):
-            entries += (tl.load(sums.gram + source * ((D + 2) * (D + 2)) + (i * (D + 2) + j)),)
-        gram += (entries,)
-    loaded = Sums(shift, gram, squares, tl.load(sums.n_obs + source), tl.load(sums.poisoned + source) != 0)
-    factor_columns(loaded, rule, out, item, item < n_items)
+        coef += (or_nan(outcome[1] & known[k], 0.0 - negated[k]),)
+    store_run(params + has_intercept, coef, writes)

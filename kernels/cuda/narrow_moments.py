@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ..records import Sums
-from .lanes import lane_items, lane_min, lane_sum
+from .lanes import lane_items, lane_min, lane_sum, store_run
 from .reader import Reader, Span, locate, read_columns
 
 
@@ -12,19 +12,25 @@ from .reader import Reader, Span, locate, read_columns
 def _first_used_row(
     reader: Reader, span: Span, lane: tl.tensor, D: tl.constexpr, LANES: tl.constexpr
 ) -> tl.tuple:
-    """x and y of each item's first used row in float64, or zeros if there is none."""
+    """x and y of each item's first used row, or zeros if there is none."""
     length = (span.stop - span.start).to(tl.int32)
-    first, searched = length, 0
-    while tl.max((first >= searched).to(tl.int32) & (length > searched).to(tl.int32)) > 0:
+    found: tl.tuple = (tl.full(lane.shape, 0.0, reader.x.dtype.element_ty),) * D
+    found += (tl.full(lane.shape, 0.0, reader.y.dtype.element_ty),)
+    first, searched, searching = length, 0, True
+    while searching:
         t = searched + lane
-        used = read_columns(reader, span, span.start + t, t < first, D)[2]
+        values, _weight, used, _poison = read_columns(reader, span, span.start + t, t < first, D)
         first = lane_min(tl.where(used, t, first), LANES)
+        updated: tl.tuple = ()
+        for j in tl.static_range(D + 1):
+            updated += (tl.where(used & (t == first), values[j], found[j]),)
+        found = updated
         searched += LANES
-    values = read_columns(reader, span, span.start + first, first < length, D)[0]
-    shift: tl.tuple = ()
+        searching = tl.max(first) > searched
+    row: tl.tuple = ()
     for j in tl.static_range(D + 1):
-        shift += (values[j].to(tl.float64),)
-    return shift
+        row += (lane_sum(found[j], LANES),)
+    return row
 
 
 @triton.jit
@@ -34,7 +40,10 @@ def _add_row(reader: Reader, gram: tl.tuple, shift: tl.tuple, row: tl.tuple) -> 
     weighted: tl.tuple = ()
     updated: tl.tuple = ((gram[0][0] + weight,),)
     for i in tl.static_range(len(values)):
-        value = tl.where(used, values[i].to(tl.float64) - shift[i], 0.0)
+        if values[i].dtype == tl.float32 and len(values) <= 6:  # one select instead of two, for a register
+            value = tl.where(used, values[i], shift[i]).to(tl.float64) - shift[i].to(tl.float64)
+        else:
+            value = tl.where(used, values[i].to(tl.float64) - shift[i].to(tl.float64), 0.0)
         weighted += (value if reader.weights is None else value * weight,)
         entries: tl.tuple = (gram[i + 1][0] + weighted[i],)
         for j in tl.static_range(i + 1):
@@ -48,50 +57,57 @@ def sum_columns(
     reader: Reader, span: Span, lane: tl.tensor, D: tl.constexpr, LANES: tl.constexpr, UNROLL: tl.constexpr
 ) -> Sums:
     """`Sums` in every lane of each item, as tuples: `gram[i][j]` is there for j <= i."""
-    shift = _first_used_row(reader, span, lane, D, LANES)
-    length = (span.stop - span.start).to(tl.int32)
+    first_row = _first_used_row(reader, span, lane, D, LANES)
+    position, remaining = span.start + lane, (span.stop - span.start).to(tl.int32) - lane
     gram: tl.tuple = ()
     for i in tl.static_range(D + 2):
         gram += ((tl.full(lane.shape, 0.0, tl.float64),) * (i + 1),)
     n_obs, poisoned = lane * 0, lane < 0
-    for step in range(0, tl.max(length), LANES * UNROLL):
+    for _step in range(0, tl.max(remaining), LANES * UNROLL):
         # All loads come first, so that they are in flight together.
         rows: tl.tuple = ()
         for u in tl.static_range(UNROLL):
-            t = step + u * LANES + lane
-            rows += (read_columns(reader, span, span.start + t, t < length, D),)
+            rows += (read_columns(reader, span, position + u * LANES, remaining > u * LANES, D),)
         for u in tl.static_range(UNROLL):
-            gram = _add_row(reader, gram, shift, rows[u])
+            gram = _add_row(reader, gram, first_row, rows[u])
             n_obs += rows[u][2].to(tl.int32)
             poisoned |= rows[u][3]
-    totals: tl.tuple = ()
+        position += LANES * UNROLL
+        remaining -= LANES * UNROLL
+    n_obs = lane_sum(n_obs, LANES)
+    totals: tl.tuple = ((n_obs.to(tl.float64) if reader.weights is None else lane_sum(gram[0][0], LANES),),)
+    shift: tl.tuple = ()
     squares: tl.tuple = ()
-    for i in tl.static_range(D + 2):
+    for i in tl.static_range(1, D + 2):
         entries: tl.tuple = ()
         for j in tl.static_range(i + 1):
             entries += (lane_sum(gram[i][j], LANES),)
         totals += (entries,)
+        shift += (first_row[i - 1].to(tl.float64),)
         squares += (entries[i],)
-    return Sums(
-        shift, totals, squares[1:], lane_sum(n_obs, LANES), lane_sum(poisoned.to(tl.int32), LANES) > 0
-    )
+    return Sums(shift, totals, squares, n_obs, lane_sum(poisoned.to(tl.int32), LANES) > 0)
 
 
-@triton.jit(do_not_specialize=["n_items"])
+@triton.jit(do_not_specialize=["first", "last"])
 def narrow_moments(
-    reader: Reader, out: Sums, n_items: tl.tensor, D: tl.constexpr, LANES: tl.constexpr, UNROLL: tl.constexpr
+    reader: Reader,
+    out: Sums,
+    first: tl.tensor,
+    last: tl.tensor,
+    D: tl.constexpr,
+    LANES: tl.constexpr,
+    UNROLL: tl.constexpr,
 ) -> None:
-    item, lane = lane_items(tl.program_id(0), LANES, 32)
-    sums = sum_columns(reader, locate(reader, item, item < n_items), lane, D, LANES, UNROLL)
-    writes = (item < n_items) & (lane == 0)
-    gram = out.gram + item * ((D + 2) * (D + 2))
+    """The moments of items `first:last`, in the slots of `out` from 0 on."""
+    slot, lane = lane_items(tl.program_id(0), LANES, 32)
+    sums = sum_columns(reader, locate(reader, first + slot, first + slot < last), lane, D, LANES, UNROLL)
+    writes = (first + slot < last) & (lane == 0)
     for i in tl.static_range(D + 2):
-        for j in tl.static_range(i + 1):
-            tl.store(gram + (i * (D + 2) + j), sums.gram[i][j], mask=writes)
-            if j < i:
-                tl.store(gram + (j * (D + 2) + i), sums.gram[i][j], mask=writes)
-    for i in tl.static_range(D + 1):
-        tl.store(out.shift + item * (D + 1) + i, sums.shift[i], mask=writes)
-        tl.store(out.squares + item * (D + 1) + i, sums.squares[i], mask=writes)
-    tl.store(out.n_obs + item, sums.n_obs, mask=writes)
-    tl.store(out.poisoned + item, sums.poisoned, mask=writes)
+        entries = sums.gram[i]
+        for j in tl.static_range(i + 1, D + 2):
+            entries += (sums.gram[j][i],)
+        store_run(out.gram + (slot * (D + 2) + i) * (D + 2), entries, writes)
+    store_run(out.shift + slot * (D + 1), sums.shift, writes)
+    store_run(out.squares + slot * (D + 1), sums.squares, writes)
+    tl.store(out.n_obs + slot, sums.n_obs, mask=writes)
+    tl.store(out.poisoned + slot, sums.poisoned, mask=writes)

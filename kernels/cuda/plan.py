@@ -1,5 +1,6 @@
 """Launch shapes for the exact fits, as pure functions of the job's shape and the GPU."""
 
+import math
 from typing import NamedTuple
 
 from ..rows import Rows
@@ -9,6 +10,7 @@ WIDEST_NARROW = 8  # features whose moments fit one thread's registers
 LONGEST_SUM = 1024  # terms in one running sum
 SCRATCH_BYTES = 1 << 28
 
+_FLOAT64_TENSOR_CORES = (80, 90)  # elsewhere a product holds both operands whole in registers
 _BUSY_WARPS = 16  # on each processor, to hide the latency of memory
 
 
@@ -20,17 +22,22 @@ class Shape(NamedTuple):
     longest: int
     typical: int  # rows in an item
     itemsize: int  # of x
+    aligned: bool  # x's rows are whole 16-byte vectors
+    weighted: bool
     ragged: bool
     time_first: bool  # neighbours in y's memory belong to different items
 
 
 def shape_of(rows: Rows) -> Shape:
-    n_items, typical, ragged = rows.n_items, rows.longest, rows.starts is not None
+    x, y, n_items, typical, ragged = rows.x, rows.y, rows.n_items, rows.longest, rows.starts is not None
     if ragged:
-        n_positions = rows.y.numel() if rows.index is None else rows.index.numel()
+        n_positions = y.numel() if rows.index is None else rows.index.numel()
         typical = min(typical, n_positions // max(n_items, 1))
-    time_first = not ragged and rows.y.stride(-1) > 1 and 1 in rows.y.stride()
-    return Shape(n_items, rows.n_features, rows.longest, typical, rows.x.element_size(), ragged, time_first)
+    n_features, itemsize, y_strides = x.shape[-1], x.element_size(), y.stride()
+    aligned = x.stride(-1) == 1 and math.gcd(n_features, *x.stride()[:-1]) * itemsize % 16 == 0
+    time_first = not ragged and y_strides[-1] > 1 and 1 in y_strides
+    weighted = rows.weights is not None
+    return Shape(n_items, n_features, rows.longest, typical, itemsize, aligned, weighted, ragged, time_first)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -47,7 +54,6 @@ def _clamp(n: int, least: int, most: int) -> int:
 
 
 class Narrow(NamedTuple):
-    n_programs: int  # of one warp
     lanes: int  # threads for each item
     unroll: int  # rows that each thread has in flight
 
@@ -67,15 +73,15 @@ def narrow(shape: Shape, gpu: Gpu) -> Narrow:
     )
     lanes = min(lanes, WARP)
     row_bytes = (d + 1) * shape.itemsize
-    unroll = 8 if row_bytes <= 12 else 4 if row_bytes <= 32 else 2 if row_bytes <= 56 else 1
-    return Narrow(ceil_div(shape.n_items * lanes, WARP), lanes, unroll)
+    unroll = 8 if row_bytes <= 12 else 4 if row_bytes <= 36 else 2
+    return Narrow(lanes, unroll)
 
 
 class Blocks(NamedTuple):
     widths: tuple[int, ...]  # of the blocks of columns
     x_blocks: int  # how many of them hold features
     y_block: int
-    rows: int  # in a tile
+    direct: bool  # loads go straight to the tensor cores' registers
     warps: int
 
 
@@ -93,12 +99,17 @@ class Panels(NamedTuple):
 def wide(shape: Shape, gpu: Gpu) -> Blocks | Panels:
     """One program an item while its triangle fits the registers, then one for each pair of panels."""
     d, width = shape.n_features, shape.n_features + 2
-    if width <= 72:
-        whole, rest = divmod(width, 16)
-        widths = (16,) * whole + (() if rest == 0 else (8,) if rest <= 8 else (16,))
-        return Blocks(widths, ceil_div(d, 16), d // 16, 16, 1 if width <= 48 else 2)
-    panel, warps = (32, 1) if width <= 160 else (64, 4)
-    return Panels(ceil_div(width, panel), panel, 16, warps)
+    if width > 96:
+        return Panels(ceil_div(width, 64), 64, 16, 4)
+    # Triton 3.6 shares a block among warps only by its rows, 16 to each.
+    widest_on_one_warp = 48 if shape.itemsize == 4 and not (shape.weighted or shape.ragged) else 32
+    warps = 1 if width <= widest_on_one_warp else 2 if width <= 72 else 4
+    block = 16 * warps
+    if gpu.capability not in _FLOAT64_TENSOR_CORES:
+        warps = 4 if width <= 32 else 8
+    whole, rest = divmod(width, block)
+    widths = (block,) * whole + ((max(8, power_above(rest)),) if rest else ())
+    return Blocks(widths, ceil_div(d, block), d // block, warps == 1 and not shape.aligned, warps)
 
 
 class Factor(NamedTuple):

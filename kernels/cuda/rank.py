@@ -91,9 +91,15 @@ def column_of(totals: Totals, shift: tl.tensor, first: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def matrix_entry(rule: RuleView, totals: Totals, product: tl.tensor, a: tl.tuple, b: tl.tuple) -> tl.tensor:
-    """The moment to factor, from two columns' shifted `product`: about their means, or else about zero."""
-    return product - a[0] * b[1] + tl.where(rule.intercept, 0.0, totals.weight * a[2]) * b[2]
+def about_means(product: tl.tensor, a: tl.tuple, b: tl.tuple) -> tl.tensor:
+    """Two columns' moment about their means, from their shifted `product`."""
+    return product - a[0] * b[1]
+
+
+@triton.jit
+def about_zero(totals: Totals, centred: tl.tensor, a: tl.tuple, b: tl.tuple) -> tl.tensor:
+    """Their raw moment, which a fit without intercept factors."""
+    return centred + totals.weight * a[2] * b[2]
 
 
 @triton.jit
@@ -110,11 +116,10 @@ def column_scales(
 
     `product` and `with_y` are its shifted products with itself and with y.
     """
-    first, offset, mean = column
-    centred = product - first * offset
-    raw = centred + totals.weight * mean * mean
+    centred = about_means(product, column, column)
+    raw = about_zero(totals, centred, column, column)
     # Squares that vanished look like a constant column, but leave traces in the other sums.
-    varies = (squares > 0) | (first != 0) | (with_y != 0)
+    varies = (squares > 0) | (column[0] != 0) | (with_y != 0)
     out_of_range = ((squares < _SMALLEST_SQUARES) & varies) | ((raw < _SMALLEST_SQUARES) & (shift != 0))
     out_of_range |= ~(squares + raw < _LARGEST_SQUARES)
     out_of_range |= ~((totals.weight > _SMALLEST_SQUARES) & (totals.weight < _LARGEST_SQUARES))

@@ -24,6 +24,7 @@ from torch import Tensor
 from ..rows import Rows
 
 INFINITY = tl.constexpr(math.inf)
+_SMALL = tl.constexpr(2.0**-16)  # a whole row of finite values times this has a finite sum
 
 
 class Reader(NamedTuple):
@@ -72,11 +73,10 @@ def reader_of(rows: Rows) -> Reader:
         vector = math.gcd(16 // x.element_size(), n_features, x_row, *(level[1] for level in levels))
     output_stride = n_rows if levels[-1][0] > 1 else 0
     levels[-1] = (0, *levels[-1][1:])
-    return Reader(
-        *(x, y, weights, rows.problems, rows.starts, rows.stops, rows.index, tuple(levels)),
-        *(x_row, x_column, y.stride(-1), 0 if weights is None else weights.stride(-1)),
-        *(n_rows if rows.starts is None else 0, output_stride, n_features, rows.omit_nan, _VECTORS[vector]),
-    )
+    tensors = (x, y, weights, rows.problems, rows.starts, rows.stops, rows.index)
+    strides = (x_row, x_column, y.stride(-1), 0 if weights is None else weights.stride(-1))
+    sizes = (n_rows if rows.starts is None else 0, output_stride, n_features)
+    return Reader._make((*tensors, tuple(levels), *strides, *sizes, rows.omit_nan, _VECTORS[vector]))
 
 
 @triton.jit
@@ -144,6 +144,15 @@ def fetch_tile(reader: Reader, span: Span, row: tl.tensor, mask: tl.tensor, colu
 
 
 @triton.jit
+def fetch_entries(
+    reader: Reader, span: Span, row: tl.tensor, mask: tl.tensor, column: tl.tensor
+) -> tl.tensor:
+    """One entry of x for each element of `mask`, or zero outside it. The columns must exist."""
+    first = reader.x + (span.x + row * reader.x_row)
+    return tl.load(first + column.to(tl.int64) * reader.x_column, mask=mask, other=0.0)
+
+
+@triton.jit
 def fetch_columns(reader: Reader, span: Span, row: tl.tensor, mask: tl.tensor, D: tl.constexpr) -> tuple:
     """A tuple of x's D columns, each shaped like `mask` and zero outside it."""
     first = reader.x + (span.x + row * _aligned(reader, reader.x_row))
@@ -165,21 +174,37 @@ def fetch_columns(reader: Reader, span: Span, row: tl.tensor, mask: tl.tensor, D
 
 
 @triton.jit
-def column_flaws(values: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
-    """Which rows of a tuple of columns hold a NaN, and which an infinity."""
-    gap, infinite = values[0] != values[0], tl.abs(values[0]) == INFINITY
+def magnitude(values: tl.tuple) -> tl.tensor:
+    """NaN where a value is NaN, else infinite only where one is: one instruction a value tests for both."""
+    size = tl.abs(values[0]) * _SMALL
     for j in tl.static_range(1, len(values)):
-        gap |= values[j] != values[j]
-        infinite |= tl.abs(values[j]) == INFINITY
-    return gap, infinite
+        size += tl.abs(values[j]) * _SMALL
+    return size
+
+
+@triton.jit
+def column_flaws(values: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    """Which rows of a tuple of columns hold a NaN, and which of the others an infinity."""
+    size = magnitude(values)
+    return size != size, size == INFINITY
 
 
 @triton.jit
 def tile_flaws(tiles: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
-    """The same for a tuple of tiles of one shape. A row with a NaN does not count as infinite."""
-    gap, infinite = column_flaws(tiles)
-    worst = tl.max(tl.where(gap, 2, infinite.to(tl.int32)), -1)
-    return worst == 2, worst == 1
+    """The same for a tuple of tiles of one shape."""
+    size = tl.sum(magnitude(tiles), -1)
+    return size != size, size == INFINITY
+
+
+@triton.jit
+def _judge_weight(
+    reader: Reader, gap: tl.tensor, wrong: tl.tensor, weight: tl.tensor, mask: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    if reader.weights is not None:
+        mask &= weight != 0
+        gap |= weight != weight
+        wrong |= (weight < 0) | (weight == INFINITY)
+    return mask & ~gap, mask & ((gap & ~reader.omit_nan) | (wrong & ~gap))
 
 
 @triton.jit
@@ -187,10 +212,8 @@ def judge(
     reader: Reader, flaws: tl.tuple, y: tl.tensor, weight: tl.tensor, mask: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """Which rows are used, and which poison their item, as `Rows` defines them. `flaws` are x's."""
-    gap, infinite = column_flaws((y, weight))
-    gap |= flaws[0]
-    present = mask & (weight != 0)
-    return present & ~gap, present & tl.where(gap, ~reader.omit_nan, flaws[1] | infinite | (weight < 0))
+    gap, wrong = flaws[0] | (y != y), flaws[1] | (tl.abs(y) == INFINITY)
+    return _judge_weight(reader, gap, wrong, weight, mask)
 
 
 @triton.jit
@@ -201,7 +224,8 @@ def read_columns(reader: Reader, span: Span, position: tl.tensor, mask: tl.tenso
     values: tl.tuple = (y,)
     if D > 0:
         values = fetch_columns(reader, span, row, mask, D) + values
-    used, poison = judge(reader, column_flaws(values), y, weight, mask)
+    gap, infinite = column_flaws(values)
+    used, poison = _judge_weight(reader, gap, infinite, weight, mask)
     return values, weight, used, poison
 
 

@@ -1,4 +1,4 @@
-"""Moments and factorisation together: in one launch for narrow rows, through bounded scratch for wide."""
+"""Moments and factorisation together: in one launch for narrow rows, else through bounded scratch."""
 
 import triton
 import triton.language as tl
@@ -8,8 +8,8 @@ from ..rows import Rows
 from . import plan
 from .factor import fill_solution
 from .lanes import lane_items
-from .launch import gpu_of, launch
-from .moments import wide_sums
+from .launch import WARP, gpu_of, launch
+from .moments import moments_between
 from .narrow_factor import factor_columns
 from .narrow_moments import sum_columns
 from .rank import RuleView, view_of
@@ -36,13 +36,12 @@ def solve(rows: Rows, rule: Rule) -> Solution:
     device, shape, view = rows.device, plan.shape_of(rows), view_of(rule)
     n_items, n_features = shape.n_items, shape.n_features
     out = Solution.empty(n_items, n_features, rule, device)
-    if n_features <= plan.WIDEST_NARROW:
-        n_programs, lanes, unroll = plan.narrow(shape, gpu_of(device))
-        launch(
-            _narrow_solve, n_programs, device, reader_of(rows), view, out, n_items, n_features, lanes, unroll
-        )
+    if n_features <= plan.WIDEST_NARROW and not rule.keep_factor:
+        lanes, unroll = plan.narrow(shape, gpu_of(device))
+        arguments = (reader_of(rows), view, out, n_items, n_features, lanes, unroll)
+        launch(_narrow_solve, plan.ceil_div(n_items * lanes, WARP), device, *arguments)
         return out
     step = plan.items_in_scratch(n_features)
     for first in range(0, n_items, step):
-        fill_solution(wide_sums(rows, first, min(first + step, n_items)), view, out, first)
+        fill_solution(moments_between(rows, first, min(first + step, n_items)), view, out, first)
     return out

@@ -7,7 +7,18 @@ from torch import Tensor
 
 from ..rows import Rows
 from .launch import launch
-from .reader import Reader, Span, fetch_target, fetch_tile, judge, locate, reader_of, row_at, tile_flaws
+from .reader import (
+    Reader,
+    Span,
+    fetch_target,
+    fetch_tile,
+    judge,
+    locate,
+    magnitude,
+    reader_of,
+    row_at,
+    tile_flaws,
+)
 
 USED, POISON = 1, 2
 _USED, _POISON = tl.constexpr(USED), tl.constexpr(POISON)
@@ -71,12 +82,11 @@ def _mark_rows(
     span = locate(reader, first + slot, slot >= 0)
     mask = span.start + t < span.stop
     row = row_at(reader, span.start + t, mask)
-    gap, infinite = t < 0, t < 0
+    size = tl.full((ROWS, COLUMNS), 0.0, reader.x.dtype.element_ty)
     for left in range(0, reader.n_features, COLUMNS):
-        flaws = tile_flaws((fetch_tile(reader, span, row, mask, left + tl.arange(0, COLUMNS)),))
-        gap, infinite = gap | flaws[0], infinite | flaws[1]
+        size += magnitude((fetch_tile(reader, span, row, mask, left + tl.arange(0, COLUMNS)),))
     y, weight = fetch_target(reader, span, row, mask)
-    used, poison = judge(reader, (gap, infinite), y, weight, mask)
+    used, poison = judge(reader, tile_flaws((size,)), y, weight, mask)
     tl.store(
         marks + slot * longest + t, tl.where(used, _USED, 0) + tl.where(poison, _POISON, 0), mask=t < longest
     )
@@ -88,7 +98,7 @@ def mark_rows(rows: Rows, first: int, last: int) -> Tensor:
     The result is (items, rows.longest), but at least one column, and zero past an item's end. It is int32
     because Triton 3.6 cannot compile a float64 product whose operands depend on a narrower load.
     """
-    longest, tile_rows = max(rows.longest, 1), 32
+    longest, tile_rows = max(rows.longest, 1), 16
     marks = torch.empty((last - first, longest), dtype=torch.int32, device=rows.device)
     n_programs = (last - first) * -(-longest // tile_rows)
     launch(_mark_rows, n_programs, rows.device, reader_of(rows), marks, first, longest, tile_rows, 32)

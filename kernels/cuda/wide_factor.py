@@ -13,11 +13,12 @@ from .lanes import lane_items, lane_sum
 from .rank import (
     RuleView,
     Totals,
+    about_means,
+    about_zero,
     column_of,
     column_scales,
     conclude,
     judge_pivot,
-    matrix_entry,
     or_nan,
     store_outcome,
     totals_of,
@@ -37,6 +38,12 @@ def _column_at(sums: Sums, totals: Totals, slot: tl.tensor, width: tl.tensor, j:
     j = tl.minimum(tl.maximum(j, 0), width - 1)
     first = tl.load(sums.gram + slot * (width + 1) * (width + 1) + (j + 1))
     return column_of(totals, tl.load(sums.shift + slot * width + j), first)
+
+
+@triton.jit
+def _entry(rule: RuleView, totals: Totals, product: tl.tensor, a: tl.tuple, b: tl.tuple) -> tl.tensor:
+    centred = about_means(product, a, b)
+    return tl.where(rule.intercept, centred, about_zero(totals, centred, a, b))
 
 
 @triton.jit
@@ -60,10 +67,10 @@ def _start_rows(
         own += (_column_at(sums, totals, slot, width, top + t),)
         source = gram + tl.maximum(top + t, 0) * (width + 1)
         products = tl.load(source + c, mask=beyond, other=0.0)
-        rows += (tl.where(beyond, matrix_entry(rule, totals, products, own[t], columns), 0.0),)
+        rows += (tl.where(beyond, _entry(rule, totals, products, own[t], columns), 0.0),)
         entries: tl.tuple = ()
         for s in tl.static_range(t + 1):
-            entries += (matrix_entry(rule, totals, tl.load(source + tl.maximum(top + s, 0)), own[t], own[s]),)
+            entries += (_entry(rule, totals, tl.load(source + tl.maximum(top + s, 0)), own[t], own[s]),)
         block += (entries,)
     return rows, block
 

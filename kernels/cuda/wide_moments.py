@@ -4,10 +4,12 @@ import triton
 import triton.language as tl
 
 from ..records import Sums
+from .lanes import stacked
 from .plan import LONGEST_SUM
-from .reader import Reader, Span, fetch_target, fetch_tile, judge, locate, row_at, tile_flaws
+from .reader import Reader, Span, fetch_entries, fetch_target, fetch_tile, judge, locate, row_at, tile_flaws
 from .tiles import gram_dot, gram_place, is_used, negated_one, shift_at, weigh, with_target
 
+_ROWS = tl.constexpr(16)
 _LONGEST_SUM = tl.constexpr(LONGEST_SUM)
 
 
@@ -23,6 +25,9 @@ def _add_block(
 ) -> None:
     """Store the products of the tile columns `down` and `across`, plus those of the rows before `begin`."""
     width = reader.n_features + 2
+    # Depending on `begin` keeps the addresses from being computed early and held in registers throughout.
+    zero = tl.cast(begin, tl.int32) % _LONGEST_SUM
+    down, across = down + zero, across + zero
     i, j = gram_place(reader, down)[:, None], gram_place(reader, across)[None, :]
     gram = out.gram + slot * width * width
     inside = (i < width) & (j < width) & (down[:, None] <= across[None, :])
@@ -34,16 +39,62 @@ def _add_block(
 
 
 @triton.jit
-def _fetch(
-    reader: Reader, span: Span, position: tl.tensor, blocks: tl.tuple, X_BLOCKS: tl.constexpr
+def _fetch_tiles(
+    reader: Reader, span: Span, step: tl.tensor, length: tl.tensor, blocks: tl.tuple, X_BLOCKS: tl.constexpr
 ) -> tl.tuple:
-    mask = position < span.stop
-    row = row_at(reader, position, mask)
+    t = step + tl.arange(0, _ROWS)
+    row = row_at(reader, span.start + t, t < length)
     x: tl.tuple = ()
     for i in tl.static_range(X_BLOCKS):
-        x += (fetch_tile(reader, span, row, mask, blocks[i]),)
-    y, weight = fetch_target(reader, span, row, mask)
-    return x, y, weight, mask
+        x += (fetch_tile(reader, span, row, t < length, blocks[i]),)
+    return x
+
+
+@triton.jit
+def _fetch_operands(
+    reader: Reader, span: Span, step: tl.tensor, length: tl.tensor, blocks: tl.tuple, X_BLOCKS: tl.constexpr
+) -> tl.tuple:
+    """The same tiles for one warp, each entry loaded by the thread that the tensor cores take it from.
+
+    That is thread 4 c + r for rows r, r + 4 ... of columns c, c + 8. So nothing passes through shared memory.
+    """
+    thread = tl.arange(0, 32)
+    rows: tl.tuple = ()
+    for r in tl.static_range(4):
+        t = step + thread % 4 + 4 * r
+        rows += ((row_at(reader, span.start + t, t < length), t < length),)
+    x: tl.tuple = ()
+    for i in tl.static_range(X_BLOCKS):
+        entries: tl.tuple = ()
+        for r in tl.static_range(4):
+            row, mask = rows[r]
+            for left in tl.static_range(0, blocks[i].shape[0], 8):
+                column = thread // 4 + (16 * i + left)
+                inside = mask if i < X_BLOCKS - 1 else mask & (column < reader.n_features)
+                entries += (fetch_entries(reader, span, row, inside, column),)
+        tile = tl.reshape(stacked(entries), (8, 4, 4, len(entries) // 4))
+        x += (tl.reshape(tl.permute(tile, (2, 1, 3, 0)), (_ROWS, 2 * len(entries))),)
+    return x
+
+
+@triton.jit
+def _fetch(
+    reader: Reader,
+    span: Span,
+    step: tl.tensor,
+    length: tl.tensor,
+    blocks: tl.tuple,
+    X_BLOCKS: tl.constexpr,
+    DIRECT: tl.constexpr,
+) -> tl.tuple:
+    """The tiles of x, then y, the weights and the mask, of an item's rows from `step`."""
+    if DIRECT:
+        x = _fetch_operands(reader, span, step, length, blocks, X_BLOCKS)
+    else:
+        x = _fetch_tiles(reader, span, step, length, blocks, X_BLOCKS)
+    t = step + tl.arange(0, _ROWS)
+    y, weight = fetch_target(reader, span, row_at(reader, span.start + t, t < length), t < length)
+    return x, y, weight, t < length
 
 
 @triton.jit
@@ -65,14 +116,15 @@ def block_moments(
     WIDTHS: tl.constexpr,
     X_BLOCKS: tl.constexpr,
     Y_BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
+    DIRECT: tl.constexpr,
 ) -> None:
     """One program an item, with the whole triangle in registers. Item `first` has the first slot of `out`.
 
     The columns come in blocks of WIDTHS. The first X_BLOCKS hold features, and y is in block Y_BLOCK.
+    Aligned rows are copied ahead into shared memory. Others load faster DIRECT, one tile ahead.
     """
     N: tl.constexpr = len(WIDTHS)
-    slot, t = tl.program_id(0).to(tl.int64), tl.arange(0, ROWS)
+    slot, t = tl.program_id(0).to(tl.int64), tl.arange(0, _ROWS)
     span = locate(reader, first + slot, slot >= 0)
     length = (span.stop - span.start).to(tl.int32)
     blocks: tl.tuple = ()
@@ -81,9 +133,9 @@ def block_moments(
 
     first_used, searched = length, 0
     while searched < first_used:
-        found = _judge(reader, _fetch(reader, span, span.start + searched + t, blocks, X_BLOCKS))[0]
+        found = _judge(reader, _fetch(reader, span, searched, length, blocks, X_BLOCKS, False))[0]
         first_used = tl.min(tl.where(found, searched + t, length))
-        searched += ROWS
+        searched += _ROWS
     shift: tl.tuple = ()
     for i in tl.static_range(N):
         part = shift_at(reader, span, span.start + first_used, blocks[i])
@@ -93,22 +145,28 @@ def block_moments(
         shift += (negated_one(reader, part, blocks[i]),)
 
     n_obs, poisoned = t * 0, t < 0
-    for begin in range(0, tl.maximum(length, 1), _LONGEST_SUM):
+    for begin in tl.range(0, tl.maximum(length, 1), _LONGEST_SUM, disable_licm=True):
         gram: tl.tuple = ()
         for i in tl.static_range(N):
             for j in tl.static_range(i + 1):
                 gram += (tl.full((WIDTHS[j], WIDTHS[i]), 0.0, tl.float64),)
-        ahead = _fetch(reader, span, span.start + begin + t, blocks, X_BLOCKS)
-        for step in range(begin, tl.minimum(begin + _LONGEST_SUM, length), ROWS):
-            x, y, weight, _ = ahead
-            used, poison = _judge(reader, ahead)
-            ahead = _fetch(reader, span, span.start + (step + ROWS + t), blocks, X_BLOCKS)
+        if DIRECT:
+            ahead = _fetch(reader, span, begin, length, blocks, X_BLOCKS, DIRECT)
+        for step in tl.range(
+            begin, tl.minimum(begin + _LONGEST_SUM, length), _ROWS, num_stages=1 if DIRECT else 4
+        ):
+            if DIRECT:
+                x, y, weight, mask = ahead
+                ahead = _fetch(reader, span, step + _ROWS, length, blocks, X_BLOCKS, DIRECT)
+            else:
+                x, y, weight, mask = _fetch(reader, span, step, length, blocks, X_BLOCKS, DIRECT)
+            used, poison = _judge(reader, (x, y, weight, mask))
             n_obs += used.to(tl.int32)
             poisoned |= poison
             tiles: tl.tuple = ()
             updated: tl.tuple = ()
             for i in tl.static_range(N):
-                tile = x[i] if i < X_BLOCKS else tl.full((ROWS, WIDTHS[i]), 0.0, tl.float64)
+                tile = x[i] if i < X_BLOCKS else tl.full((_ROWS, WIDTHS[i]), 0.0, tl.float64)
                 if i == Y_BLOCK:
                     tile = with_target(reader, tile, y, blocks[i])
                 tiles += (weigh(reader, tile.to(tl.float64) - shift[i], weight, used),)
@@ -157,9 +215,9 @@ def panel_moments(
         negated_one(reader, down_shift, down),
         negated_one(reader, across_shift, across),
     )
-    for begin in range(0, tl.maximum(length, 1), _LONGEST_SUM):
+    for begin in tl.range(0, tl.maximum(length, 1), _LONGEST_SUM, disable_licm=True):
         block = tl.full((PANEL, PANEL), 0.0, tl.float64)
-        for step in range(begin, tl.minimum(begin + _LONGEST_SUM, length), ROWS):
+        for step in tl.range(begin, tl.minimum(begin + _LONGEST_SUM, length), ROWS, num_stages=3):
             t = step + tl.arange(0, ROWS)
             mask = t < length
             row, used = row_at(reader, span.start + t, mask), is_used(marks + slot * longest + t, mask)
