@@ -27,7 +27,7 @@ def moments_between(rows: Rows, first: int, last: int) -> Sums:
     device, reader, n_items, d = rows.device, reader_of(rows), last - first, rows.n_features
     sums, shape, gpu = _empty_sums(n_items, d, device), plan.shape_of(rows), gpu_of(device)
     if d <= plan.WIDEST_NARROW:
-        lanes, unroll = plan.narrow(shape, gpu)
+        _, lanes, unroll = plan.narrow(shape, gpu)
         n_programs = plan.ceil_div(n_items * lanes, WARP)
         launch(narrow_moments, n_programs, device, reader, sums, first, last, d, lanes, unroll)
         return sums

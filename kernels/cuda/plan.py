@@ -54,6 +54,7 @@ def _clamp(n: int, least: int, most: int) -> int:
 
 
 class Narrow(NamedTuple):
+    n_programs: int  # of one warp
     lanes: int  # threads for each item
     unroll: int  # rows that each thread has in flight
 
@@ -74,7 +75,7 @@ def narrow(shape: Shape, gpu: Gpu) -> Narrow:
     lanes = min(lanes, WARP)
     row_bytes = (d + 1) * shape.itemsize
     unroll = 8 if row_bytes <= 12 else 4 if row_bytes <= 36 else 2
-    return Narrow(lanes, unroll)
+    return Narrow(ceil_div(shape.n_items * lanes, WARP), lanes, unroll)
 
 
 class Blocks(NamedTuple):

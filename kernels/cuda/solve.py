@@ -8,7 +8,7 @@ from ..rows import Rows
 from . import plan
 from .factor import fill_solution
 from .lanes import lane_items
-from .launch import WARP, gpu_of, launch
+from .launch import gpu_of, launch
 from .moments import moments_between
 from .narrow_factor import factor_columns
 from .narrow_moments import sum_columns
@@ -37,9 +37,9 @@ def solve(rows: Rows, rule: Rule) -> Solution:
     n_items, n_features = shape.n_items, shape.n_features
     out = Solution.empty(n_items, n_features, rule, device)
     if n_features <= plan.WIDEST_NARROW and not rule.keep_factor:
-        lanes, unroll = plan.narrow(shape, gpu_of(device))
+        n_programs, lanes, unroll = plan.narrow(shape, gpu_of(device))
         arguments = (reader_of(rows), view, out, n_items, n_features, lanes, unroll)
-        launch(_narrow_solve, plan.ceil_div(n_items * lanes, WARP), device, *arguments)
+        launch(_narrow_solve, n_programs, device, *arguments)
         return out
     step = plan.items_in_scratch(n_features)
     for first in range(0, n_items, step):
