@@ -23,7 +23,7 @@ _BAND = (5, 95)  # percentiles
 _BAND_TITLE = "Median and middle 90% of {:,} problems"
 _MOST_PROBLEMS = 6
 _MOST_POINTS = 20_000
-_HUGE = 1e100  # stands for a loss that overflowed; a logarithmic axis can still draw it
+_HUGE = 1e100  # a larger loss could overflow a logarithmic axis
 
 
 def _axes(ax: "Axes | None") -> "Axes":
@@ -47,25 +47,29 @@ def _band(ax: "Axes", steps: np.ndarray, curves: np.ndarray, label: str | None) 
     ax.fill_between(steps, spread[1], spread[2], color=line.get_color(), alpha=0.2, linewidth=0)
 
 
-def _loss_curves(fit: Fit) -> tuple[np.ndarray, np.ndarray]:
-    """(problems, steps) up to the last step that any problem ran, and which of them diverged."""
+def _loss_curves(fit: Fit) -> tuple[np.ndarray, int]:
+    """(problems, steps) up to the last step that any ran, and the number that diverged.
+
+    Those are left out, unless there are no others.
+    """
     diverged = _numbers(fit.status).ravel() == Status.DIVERGED
-    curves = _numbers(fit.history)
-    curves = np.minimum(curves.reshape(len(diverged), curves.shape[-1]), _HUGE)
-    ran = ~np.isnan(curves)
-    latest = np.maximum.accumulate(ran * np.arange(ran.shape[1]), axis=1)[
-        :, : ran.any(0).cumsum().argmax() + 1
-    ]
+    curves = _numbers(fit.history).reshape(len(diverged), -1)
+    ran = curves < _HUGE
+    settled = ~diverged & ran.any(1)
+    ran &= settled[:, None] | ~settled.any()
+    length = ran.any(0).cumsum().argmax() + 1
+    if not settled.any():
+        return np.where(ran, curves, np.nan)[:, :length], diverged.sum()
     # A problem that has stopped keeps its last loss, or the band would show only the slow ones.
-    held = np.take_along_axis(curves, latest, 1)
-    return np.where(diverged[:, None] & ~ran[:, : latest.shape[1]], _HUGE, held), diverged
+    latest = np.maximum.accumulate(ran[settled, :length] * np.arange(length), axis=1)
+    return np.take_along_axis(curves[settled], latest, 1), diverged.sum()
 
 
 def loss(fit: Fit, *, ax: "Axes | None" = None) -> "Axes":
     """The loss of an iterative fit over time, with one curve for each rate of a sweep.
 
-    Many problems give their median, in a band from the 5th to the 95th percentile. Curves that
-    diverge leave through the top.
+    Many problems give their median, in a band from the 5th to the 95th percentile. A rate that
+    diverges is marked at the top edge, and the legend counts the problems that did.
 
     >>> import gpureg
     >>> X, y, _ = gpureg.make_regressions(20, 100, 2)
@@ -79,28 +83,36 @@ def loss(fit: Fit, *, ax: "Axes | None" = None) -> "Axes":
             "This fit has no history. Record one with fit_sgd(..., history='epoch') or "
             "fit_gd(..., history='full')."
         )
-    ax, shown, any_diverged, by_step = _axes(ax), [], False, False
+    ax, count, by_step = _axes(ax), math.prod(runs[0].shape), False
+    lengths, settled_ranges = [], []
     for run in runs:
-        curves, diverged = _loss_curves(run)
+        curves, n_diverged = _loss_curves(run)
         label = None if sweep is None else f"lr = {np.fmax.reduce(_numbers(run.lr), None):g}"
-        if diverged.any():
-            share = "" if diverged.all() else f"{diverged.sum():,} of {len(diverged):,} "
-            label = f"{share}diverged" if label is None else f"{label} ({share}diverged)"
+        if n_diverged:
+            note = "diverged" if n_diverged == count else f"{n_diverged:,} diverged, left out"
+            label = note if label is None else f"{label} ({note})"
         _band(ax, np.arange(1, curves.shape[1] + 1), curves, label)
-        shown += [curves[~diverged].ravel()]
-        any_diverged |= bool(diverged.any())
+        if n_diverged == count:  # its curve may lie wholly above the picture
+            top = (curves.shape[1], 1)
+            ax.update_datalim([top], updatey=False)
+            colour, where = ax.lines[-1].get_color(), ("data", "axes fraction")
+            ax.annotate("▲", top, xycoords=where, color=colour, ha="center", va="top")
+        elif (positive := curves[curves > 0]).size:
+            settled_ranges += [positive.min(), positive.max()]
+            lengths.append(curves.shape[1])
         by_step |= curves.shape[1] > _numbers(run.n_iter).max() + 1
-    values = np.concatenate(shown)
-    values = values[(values > 0) & (values < _HUGE)]
-    if len(values) or any_diverged:
+    if np.isfinite(ax.dataLim.minposy):
         ax.set_yscale("log")
-    if len(values) and any_diverged:
-        ax.set_ylim(max(values.min(), ax.dataLim.minposy) / 2, values.max() * 100)
+    if settled_ranges and ax.dataLim.ymax > 100 * max(settled_ranges):
+        ax.set_ylim(ax.dataLim.minposy / 2, 100 * max(settled_ranges))
+    if lengths and max(lengths) > 100 * min(lengths):
+        ax.set_xscale("log")
+    elif ax.get_xscale() == "linear":
+        ax.locator_params("x", integer=True, min_n_ticks=1)
     ax.set(xlabel="iteration" if fit._setup.method == "gd" else "step" if by_step else "epoch", ylabel="loss")
-    ax.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
-    if runs[0].shape and math.prod(runs[0].shape) > 1:
-        ax.set_title(_BAND_TITLE.format(math.prod(runs[0].shape)))
-    if sweep is not None or any_diverged:
+    if count > 1:
+        ax.set_title(_BAND_TITLE.format(count))
+    if ax.get_legend_handles_labels()[1]:
         ax.legend()
     return ax
 

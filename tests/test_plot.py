@@ -89,3 +89,37 @@ def test_boxes_leave_out_failed_problems(ax):
 def test_an_exact_fit_has_no_loss_curve(ax):
     with pytest.raises(ValueError, match="history="):
         plot.loss(gpureg.fit([0, 1, 2], [1, 3, 5]), ax=ax)
+
+
+def test_one_curve_for_each_rate(ax):
+    X, y, _ = gpureg.make_regressions(1, 100, 2)
+    fit = gpureg.fit_sgd(X[0], y[0], lr=[0.01, 0.1, 5, 1e30], epochs=8, standardize=False)
+    plot.loss(fit, ax=ax)
+    assert legend(ax) == ["lr = 0.01", "lr = 0.1", "lr = 5 (diverged)", "lr = 1e+30 (diverged)"]
+    np.testing.assert_array_equal([line.get_ydata() for line in ax.lines[:2]], fit.sweep.history[:2])
+    assert ax.get_yscale() == "log" and ax.get_ylim()[1] <= 101 * fit.sweep.history[:2].max()
+    assert legend(plot.loss(fit.sweep, ax=Figure().subplots())) == legend(ax)
+
+
+def test_band_holds_stopped_problems_and_leaves_out_bad_ones(ax):
+    X, y, _ = gpureg.make_regressions(21, 100, 2)
+    X[0], y[1] = 100 * X[0], np.nan
+    fit = gpureg.fit_sgd(X, y, lr=0.1, tol=1e-3, epochs=200, standardize=False)
+    plot.loss(fit, ax=ax)
+    n_iter = fit.n_iter[2:].numpy()
+    assert legend(ax) == ["1 diverged, left out"] and n_iter.min() < n_iter.max() < 200
+    last = fit.history.numpy()[np.arange(2, 21), n_iter - 1]
+    np.testing.assert_allclose(ax.lines[0].get_xydata()[-1], [n_iter.max(), np.median(last)])
+    assert len(ax.collections) == 1 and ax.get_xlabel() == "epoch"
+
+
+def test_history_of_each_minibatch(ax):
+    X, y, _ = gpureg.make_regressions(1, 100, 2)
+    plot.loss(gpureg.fit_sgd(X, y, lr=0.03, batch_size=10, epochs=3, history="step"), ax=ax)
+    assert ax.get_xlabel() == "step" and len(ax.lines[0].get_xdata()) == 30
+
+
+def test_rolling_coefficients_are_paths(ax, rng):
+    fit = gpureg.fit_rolling(rng.normal(size=(20, 2)), rng.normal(size=20), window=5)
+    plot.coefficients(fit, ax=ax)
+    np.testing.assert_array_equal([line.get_ydata() for line in ax.lines], fit.coef.T)
