@@ -81,12 +81,11 @@ def fit_sgd(
     if any_lazy(X, y, weights, groups):
         return fit_lazy(fit_sgd, locals())
     rates = rates_of(lr)
-    timetable = Timetable.of(rates, schedule, epochs, shuffle, seed)
+    timetable = Timetable.of(rates, schedule, epochs, shuffle, seed, tol)
     batch_size, standardize = (
         checks.whole_number("batch_size", batch_size, 1),
         checks.flag("standardize", standardize),
     )
-    tol = None if tol is None else checks.number("tol", tol, zero=True)
     momentum = checks.number("momentum", momentum, zero=True, below=1)
     checks.choice("history", history, tuple(_HISTORIES))
     problems = problems_of(
@@ -105,12 +104,13 @@ def fit_sgd(
     rows = problems.rows
     if rows.longest > training.LONGEST:
         raise ValueError(
-            f"A problem has {rows.longest:,} rows, and SGD's limit is {training.LONGEST:,}. Use fit or fit_gd."
+            f"A problem has {rows.longest:,} rows, and SGD's limit is {training.LONGEST:,}. "
+            "Use fit or fit_gd."
         )
-    watches = rates.automatic or (timetable.epochs is None and tol is None)
+    watches = rates.automatic or timetable.until_close
     setting = training.Setting(
         *(problems.output.dtype, problems.intercept, min(batch_size, max(1, rows.longest)), momentum),
-        *(_HISTORIES[history], tol, watches, None, None),
+        *(_HISTORIES[history], timetable.tol, watches, None, None),
     )
     entries = -(-rows.longest // batch_size) if history == "step" else 1
     logbook = Logbook(problems, timetable.epochs and timetable.epochs * max(1, entries))

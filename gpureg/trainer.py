@@ -17,10 +17,10 @@ from .loss import loss_sums
 from .parts import moved
 from .problems import Problems
 from .result import Values
-from .schedules import Timetable
+from .schedules import FIRST_CYCLE, HOTTEST, Timetable
 from .sums import sums_bytes
 
-_FIRST_LEG = 16  # epochs, where runs may stop early
+_REVIEW = 512  # the epoch at which runs that cannot get close within their limit give up
 _CHEAP_MOMENTS = 8  # features up to which moments cost no more than two passes for the loss
 _AIM = 0.4  # of the allowance, so that a problem stays close when its parameters are rounded
 _CALM_EPOCHS = 32  # at the safe rate before the limit, to undo the last of Polyak's overshoots
@@ -38,6 +38,24 @@ def _survey(rows: Rows, params: Tensor) -> tuple[Tensor, Census]:
     )
 
 
+def _give_up(runs: Runs, setting: Setting, forms: Tensor, lengths: Tensor, epoch: int) -> None:
+    """End the automatic runs that even a descent without noise would not bring close in their time."""
+    assert setting.terms is not None
+    items = ((runs.state[:, 0] == training.RUNNING) & (setting.terms[:, training.LEAP_UNTIL] == 0)).nonzero()[
+        :, 0
+    ]
+    terms, forms = setting.terms[items], forms[items]
+    point = torch.nn.functional.pad(runs.params[items], (0, 1), value=-1.0)
+    slope = point @ forms
+    curvatures, directions = torch.linalg.eigh(forms[:, :-1, :-1].nan_to_num(0.0, 0.0, 0.0))
+    n_steps = (terms[:, training.LIMIT] - epoch) * lengths[items] / terms[:, training.DIVISOR]
+    time = n_steps[:, None] * runs.rate[items] * (HOTTEST / (1 - setting.momentum))
+    curvatures.clamp_(min=1e-100)
+    gains = (slope[..., :-1] @ directions)[:, 0].square() / curvatures * -torch.expm1(-2 * curvatures * time)
+    best = ((slope * point).sum((1, 2)) - gains.sum(1)) / 2 - terms[:, training.OPTIMUM]
+    runs.state[items[best * _AIM > terms[:, training.GOAL] - terms[:, training.OPTIMUM]]] = training.ENDED
+
+
 class Trainer(NamedTuple):
     problems: Problems
     setting: Setting  # without the tensors of a part
@@ -45,10 +63,6 @@ class Trainer(NamedTuple):
     standardize: bool
     starts: Tensor | None  # (items, 1, d + 1)
     logbook: Logbook
-
-    @property
-    def _must_converge(self) -> bool:
-        return self.timetable.epochs is None or self.setting.tol is not None
 
     @property
     def _needs_census(self) -> bool:
@@ -59,7 +73,7 @@ class Trainer(NamedTuple):
 
     @property
     def _takes_moments(self) -> bool:
-        if self.standardize or self._must_converge or self.timetable.rates.automatic:
+        if self.standardize or self.timetable.must_converge or self.timetable.rates.automatic:
             return True
         several_passes = self._needs_census or len(self.timetable.rates.values) > 1
         return several_passes and self.problems.rows.n_features <= _CHEAP_MOMENTS
@@ -72,18 +86,21 @@ class Trainer(NamedTuple):
 
     @property
     def passes(self) -> float:
-        epochs = (self.timetable.epochs or _FIRST_LEG) * len(self.timetable.rates.values)
+        epochs = (self.timetable.epochs or FIRST_CYCLE) * len(self.timetable.rates.values)
         return self._takes_moments + (2 + epochs) / (2 + self.problems.rows.n_features / 16)
 
     def train(self, rows: Rows, items: slice) -> Values:
         rule, setting, rates = self.problems.rule, self.setting, self.timetable.rates
         rule = rule if rule.ridge is None else moved(rule.take(items), rows.device)
         start = None if self.starts is None else self.starts[items].to(rows.device).contiguous()
-        landscape = census = scaling = first = None
+        landscape = census = scaling = forms = first = None
         if self._takes_moments:
-            landscape = Landscape.of(rows, rule, rows.device, solved=self._must_converge or rates.automatic)
+            landscape = Landscape.of(
+                rows, rule, rows.device, solved=self.timetable.must_converge or rates.automatic
+            )
             census, first = landscape.census, None if start is None else landscape.rss(start)
             scaling = landscape.scaling() if self.standardize else None
+            forms = landscape.forms(scaling) if rates.automatic else None
         elif self._needs_census:
             zeros = rows.y.new_zeros((rows.n_items, 1, rows.n_features + 1), dtype=torch.float64)
             first, census = _survey(rows, zeros if start is None else start)
@@ -99,20 +116,22 @@ class Trainer(NamedTuple):
             runs.state.masked_fill_(unfit(census, rule), training.ENDED)
             setting = setting._replace(
                 scaling=None if scaling is None else torch.cat(scaling, 1),
-                terms=self._terms(rows, rule, census, landscape, scaling),
+                terms=self._terms(rows, rule, census, landscape, scaling, forms),
             )
-        legs, entries = self._follow(rows, setting, runs)
+        legs, entries = self._follow(rows, setting, runs, forms)
 
         params = runs.params if scaling is None else scaling.to_user(runs.params)
         if landscape is None:
             rss, census = _survey(rows, params)
         else:
             rss, census = landscape.rss(params), landscape.census
-        optimum = landscape.optimum if landscape is not None and self._must_converge else None
+        optimum = landscape.optimum if landscape is not None and self.timetable.must_converge else None
         values = judged(Outcome(params, rss, first, optimum, setting.tol is not None), runs, census, rule)
         return self.logbook.kept(values, legs, items, entries)
 
-    def _follow(self, rows: Rows, setting: Setting, runs: Runs) -> tuple[list[Leg], Tensor | int]:
+    def _follow(
+        self, rows: Rows, setting: Setting, runs: Runs, forms: Tensor | None
+    ) -> tuple[list[Leg], Tensor | int]:
         """Train. Returns the legs, and each item's entries of history for an epoch."""
         timetable, batch_size = self.timetable, setting.batch_size
         most = int(setting.history != training.NO_HISTORY)
@@ -122,19 +141,27 @@ class Trainer(NamedTuple):
                 max(1, -(-rows.longest // batch_size)),
                 (rows.lengths() + batch_size - 1) // batch_size,
             )
-        first_leg = _FIRST_LEG if self._must_converge else timetable.most_epochs
+        first_leg = FIRST_CYCLE if self.timetable.must_converge else timetable.most_epochs
         longest_leg = timetable.longest_leg(self.problems.rows if rows.starts is None else rows)
         course = Course(timetable.most_epochs, first_leg, longest_leg, most, setting.dtype)
 
         def train(leg: Leg) -> None:
             kernels_for(rows.device).sgd(rows, setting, runs, leg, timetable.epochs_of(leg, rows, batch_size))
+            if timetable.free and forms is not None and leg.first < _REVIEW <= leg.last:
+                _give_up(runs, setting, forms, rows.lengths(), leg.last)
 
         # Items of one length share their row order, and the longest must not be left until last.
         items = None if rows.starts is None else rows.lengths().neg_().argsort(stable=True)
         return course.follow(runs, items, train), entries
 
     def _terms(
-        self, rows: Rows, rule: Rule, census: Census, landscape: Landscape | None, scaling: Scaling | None
+        self,
+        rows: Rows,
+        rule: Rule,
+        census: Census,
+        landscape: Landscape | None,
+        scaling: Scaling | None,
+        forms: Tensor | None,
     ) -> Tensor:
         setting, timetable, lengths = self.setting, self.timetable, rows.lengths().double()[:, None]
         unit = 1.0 if scaling is None else scaling.scale[..., -1] ** -2
@@ -148,20 +175,19 @@ class Trainer(NamedTuple):
         if landscape is not None and landscape.optimum is not None:
             optimum, share = landscape.optimum.nan_to_num(0.0), 0.5 / (census.weight * unit)
             terms[training.OPTIMUM] = optimum * share
-            open_ended = timetable.epochs is None and setting.tol is None
-            if open_ended:
+            if timetable.until_close:
                 terms[training.GOAL] = (optimum + _AIM * allowance(census, optimum)) * share
-            if timetable.rates.automatic:
+            if forms is not None:
                 # Dividing every minibatch by one number gives a short one no more say than its rows have.
                 divisor = census.n_obs.clamp(max=setting.batch_size)
                 whole = lengths <= setting.batch_size
                 scatter = (lengths - setting.batch_size) / (lengths - 1) / divisor
                 if timetable.shuffle == "none":  # neighbouring rows may be all alike
                     scatter = torch.ones_like(scatter)
-                terms[training.CURVATURE] = curvature_of(landscape.forms(scaling))
+                terms[training.CURVATURE] = curvature_of(forms)
                 terms[training.SCATTER] = scatter.masked_fill_(whole, 0.0) / (1 - setting.momentum)
                 terms[training.DIVISOR] = divisor
-                if open_ended and timetable.schedule is None and not setting.momentum:
+                if timetable.free and not setting.momentum:
                     terms[training.LEAP_UNTIL] = whole * (terms[training.LIMIT] - _CALM_EPOCHS)
         table = lengths.new_zeros(rows.n_items, training.N_TERMS)
         for column, values in terms.items():

@@ -4,10 +4,8 @@ It is a Feistel network on a grid of at least `n` places, applied again until th
 Both back ends compile these functions, so they call nothing and use only operators on int64.
 """
 
-from typing import Any
 
-
-def grid_of(n: Any) -> tuple[Any, Any, Any]:
+def grid_of(n: int) -> tuple[int, int, int]:
     """For `n` rows: the bits of a place's low part, the size of its high part, and the rounds to take."""
     low_bits = n * 0
     for k in range(16):
@@ -15,7 +13,7 @@ def grid_of(n: Any) -> tuple[Any, Any, Any]:
     return low_bits, ((n - 1) >> low_bits) + 1, 3 + 7 * (n <= 256)  # small grids mix slowly
 
 
-def key_of(seed: Any, epoch: Any, n: Any) -> Any:
+def key_of(seed: int, epoch: int, n: int) -> int:
     """32 bits. `seed` has 32 too."""
     key = seed
     for _ in range(3):
@@ -24,7 +22,7 @@ def key_of(seed: Any, epoch: Any, n: Any) -> Any:
     return key ^ (key >> 16)
 
 
-def scrambled(place: Any, key: Any, low_bits: Any, n_high: Any, rounds: Any) -> Any:
+def scrambled(place: int, key: int, low_bits: int, n_high: int, rounds: int) -> int:
     """Where one place of the grid goes."""
     low_mask = (1 << low_bits) - 1
     low, high = place & low_mask, place >> low_bits

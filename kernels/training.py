@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-LONGEST = 2**31 - 1  # rows in one item of SGD, whose row order is int32
+LONGEST = 2_000_000_000  # rows in one item of SGD, whose row order is int32
 
 # What a history holds.
 NO_HISTORY, EPOCH_HISTORY, FULL_HISTORY, STEP_HISTORY = range(4)

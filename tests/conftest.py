@@ -81,3 +81,12 @@ def reference_data():
     if not folder:
         pytest.skip("GPUREG_REFERENCE_DATA does not name the folder of reference data")
     return Path(folder)
+
+
+@pytest.fixture
+def packs_of_sixteen(monkeypatch):
+    """Have Triton's SGD pack as few as 16 narrow problems, which it otherwise does only for thousands."""
+    if importlib.util.find_spec("triton"):
+        from gpureg.kernels.cuda import training_plan
+
+        monkeypatch.setattr(training_plan, "_fills", lambda n_items, gpu: n_items >= 16)

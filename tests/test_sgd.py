@@ -16,6 +16,9 @@ from gpureg import Status, backends, iterative, parts, schedules
 PLAIN = {"lr": 0.05, "batch_size": 4, "epochs": 2}
 
 
+pytestmark = pytest.mark.usefixtures("packs_of_sixteen")
+
+
 def assert_matches(fit, X, y, history="epoch", rtol=1e-11, **options):
     expected = textbook(X, y, **options)
     curve = expected.history[history]
@@ -40,7 +43,7 @@ def sgd(target, X, y, **options):
         (2, 7, 5, 100),  # a minibatch longer than the data
         (2, 9, 13, 5),  # the narrowest that is packed along
         (1, 12, 40, 9),
-        (1, 300, 3, 290),  # a minibatch of several chunks or tiles
+        (1, 270, 3, 260),  # a minibatch of several chunks or tiles
         (1, 6, 1024, 3),
     ],
 )
@@ -144,7 +147,7 @@ def test_tol_stops_each_problem_by_itself(target, rng, n_problems):
     X, y = problems(rng, (n_problems,), 8, 1, noise=0)
     X = (X - X.mean(1, keepdims=True)) / X.std(1, keepdims=True)
     y = (1 + X[..., 0]) * np.logspace(0, -2, n_problems)[:, None]
-    options = {"lr": 0.15, "batch_size": 4, "epochs": 45, "tol": 1e-6, "momentum": 0.3}
+    options = {"lr": 0.4, "batch_size": 8, "epochs": 45, "tol": 1e-6, "momentum": 0.3}
     fit = sgd(target, X, y, history="full", **options)
     assert fit.history.shape == (n_problems, 45)
     assert 16 < fit.n_iter[0] < 45  # so its momentum went from one launch to the next
@@ -263,7 +266,7 @@ def test_tensors_integers_and_torch_defaults(rng):
 
 @pytest.mark.parametrize("lengths", [[1], [2], [257], [70, 5, 3, 0]])
 def test_both_back_ends_have_the_same_row_order(target, lengths):
-    seed = schedules.Timetable.of(iterative.Rates([1.0]), None, 1, "epoch", 3).seed
+    seed = schedules.Timetable.of(iterative.Rates([1.0]), None, 1, "epoch", 3, None).seed
     edges = target.tensor(np.cumsum([0, *lengths])) if len(lengths) > 1 else None
     kernels = backends.kernels_for(target.device)
     order = kernels.row_order(edges, lengths[0], sum(lengths), seed, range(5, 7), target.device)

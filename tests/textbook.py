@@ -12,7 +12,7 @@ from gpureg.schedules import Timetable
 
 def row_order(n, seed, epoch):
     """The permutation in NumPy, which is neither back end."""
-    key = permutation.key_of(Timetable.of(Rates([1.0]), None, 1, "epoch", seed).seed, epoch, n)
+    key = permutation.key_of(Timetable.of(Rates([1.0]), None, 1, "epoch", seed, None).seed, epoch, n)
     grid, order, pending = permutation.grid_of(n), np.arange(n), np.ones(n, bool)
     while pending.any():
         order[pending] = permutation.scrambled(order[pending], key, *grid)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from gpureg.kernels import cuda
+from gpureg.kernels import cuda, training
 from gpureg.kernels.records import Forms, RowGradients, Rule
 from gpureg.kernels.rows import Rows
 from gpureg.kernels.windows import Fits, Runs, Window
@@ -99,6 +99,33 @@ def backward(rows, wanted, n_forms=2):
     cuda.pull_back(rows, Forms(empty(rows.n_items, width - 1), empty(rows.n_items, n_forms, width)), out)
 
 
+def sgd(rows, batch_size, history=training.EPOCH_HISTORY, full=False, automatic=False):
+    """The textbook loop, the defaults, or every option at once."""
+    n, width, dtype, automatic = rows.n_items, rows.n_features + 1, rows.y.dtype, automatic or full
+    params, counts, order = empty(n, 1, width), empty(n, dtype=torch.int64), empty(10, 64, dtype=torch.int32)
+    tensors = (empty(n, 2, width), empty(n, training.N_TERMS)) if automatic else (None, None)
+    ragged = counts if rows.starts is not None else None
+    cuda.sgd(
+        rows,
+        training.Setting(dtype, True, batch_size, 0.5 * full, history, full / 8 or None, automatic, *tensors),
+        training.Runs(params, counts, empty(n, dtype=torch.int8), empty(n), params if full else None),
+        training.Leg(counts if full else ragged, 0, 10, empty(n, 1, 10, dtype=dtype) if history else None),
+        training.Epochs(empty(1, 10), empty(10) if automatic else None, order, ragged),
+    )
+
+
+def loss(rows, gradient=False):
+    predictions = empty(*rows.y.shape, dtype=rows.y.dtype) if gradient else None
+    cuda.loss_sums(rows, empty(rows.n_items, rows.n_features + 1), predictions)
+
+
+def descend(d, history=False):
+    counts = empty(100, dtype=torch.int64)
+    runs = training.Runs(empty(100, 1, d + 1), counts, empty(100, dtype=torch.int8), empty(100))
+    leg = training.Leg(counts, 32, 64, empty(100, 1, 32)) if history else training.Leg(None, 0, 1024, None)
+    cuda.descend(empty(100, d + 2, d + 2), empty(100), 1e-8, runs, leg)
+
+
 VARIANTS = {
     "solve d0": Variant(lambda: solve(dense(100_000, 8, 0))),
     "solve d1 time first": Variant(lambda: solve(time_first(100_000, 300, 1))),
@@ -131,4 +158,24 @@ VARIANTS = {
     "roll d3": Variant(lambda: roll(dense(100, 5000, 3, F64).split(31)[0], 252)),
     "roll d4 weighted groups": Variant(lambda: roll(groups(100, 31, 4, F32, weighted=True), 31, cov=True)),
     "roll d12 strided": Variant(lambda: roll(strided(100, 31, 12), 252, ridge=True, cov=True)),
+    "order": Variant(
+        lambda: cuda.row_order(empty(3, dtype=torch.int64), 9, 12, 5, range(4), torch.device("cpu"))
+    ),
+    "sgd d2": Variant(lambda: sgd(dense(10_000, 1000, 2), 50)),
+    "sgd d2 every option": Variant(lambda: sgd(dense(10_000, 100, 2), 64, full=True)),
+    "sgd d5 time first": Variant(lambda: sgd(time_first(10_000, 100, 5), 32, training.STEP_HISTORY)),
+    "sgd d4 weighted float64": Variant(lambda: sgd(dense(10_000, 20, 4, F64, True), 32, automatic=True)),
+    "sgd d6 defaults": Variant(lambda: sgd(dense(10_000, 100, 6), 32, automatic=True)),
+    "sgd d3 groups": Variant(lambda: sgd(groups(100, 80, 3, weighted=True), 32, training.STEP_HISTORY, True)),
+    "sgd d16": Variant(lambda: sgd(dense(100, 1024, 16), 32), everywhere=True),
+    "sgd d31 strided": Variant(lambda: sgd(strided(100, 500, 31), 200, training.FULL_HISTORY, True)),
+    "sgd d32 every option": Variant(lambda: sgd(dense(100, 500, 32), 128, training.NO_HISTORY, True)),
+    "sgd d64": Variant(lambda: sgd(dense(100, 2048, 64), 64)),
+    "sgd d1024": Variant(lambda: sgd(dense(2, 100, 1024), 32, full=True), may_spill=True),
+    "loss d2": Variant(lambda: loss(dense(10_000, 1000, 2))),
+    "loss d8 gradient": Variant(lambda: loss(dense(100, 256, 8, F64, True), gradient=True)),
+    "loss d16 groups": Variant(lambda: loss(groups(100, 80, 16, weighted=True))),
+    "loss d32 gradient": Variant(lambda: loss(dense(100, 256, 32), gradient=True)),
+    "descend d7": Variant(lambda: descend(7, history=True)),
+    "descend d32": Variant(lambda: descend(32)),
 }

@@ -2,10 +2,14 @@
 
 from .backward import pull_back
 from .cross import cross
+from .descent import descend
 from .factor import factor
+from .loss import loss_sums
 from .moments import moments, piece_rows
+from .order import row_order
 from .project import project, projected_gram, residuals
 from .rolling import join, longest_run, roll, summarise
+from .sgd import sgd
 from .solve import solve
 
 NAME = "triton"
@@ -13,9 +17,11 @@ NAME = "triton"
 __all__ = [
     "NAME",
     "cross",
+    "descend",
     "factor",
     "join",
     "longest_run",
+    "loss_sums",
     "moments",
     "piece_rows",
     "project",
@@ -23,6 +29,8 @@ __all__ = [
     "pull_back",
     "residuals",
     "roll",
+    "row_order",
+    "sgd",
     "solve",
     "summarise",
 ]

@@ -25,6 +25,7 @@ from ..rows import Rows
 
 INFINITY = tl.constexpr(math.inf)
 _SMALL = tl.constexpr(2.0**-16)  # a whole row of finite values times this has a finite sum
+_NO_HINT = tl.constexpr("")
 
 
 class Reader(NamedTuple):
@@ -125,9 +126,11 @@ def row_at(reader: Reader, position: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def fetch_target(reader: Reader, span: Span, row: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def fetch_target(
+    reader: Reader, span: Span, row: tl.tensor, mask: tl.tensor, EVICT: tl.constexpr = _NO_HINT
+) -> tuple[tl.tensor, tl.tensor]:
     """y, zero outside `mask`, and the weight, which is a float32 one if there are no weights."""
-    y = tl.load(reader.y + (span.y + row * reader.y_row), mask=mask, other=0.0)
+    y = tl.load(reader.y + (span.y + row * reader.y_row), mask=mask, other=0.0, eviction_policy=EVICT)
     if reader.weights is None:
         weight = tl.full(y.shape, 1.0, tl.float32)
     else:
@@ -136,11 +139,20 @@ def fetch_target(reader: Reader, span: Span, row: tl.tensor, mask: tl.tensor) ->
 
 
 @triton.jit
-def fetch_tile(reader: Reader, span: Span, row: tl.tensor, mask: tl.tensor, columns: tl.tensor) -> tl.tensor:
+def fetch_tile(
+    reader: Reader,
+    span: Span,
+    row: tl.tensor,
+    mask: tl.tensor,
+    columns: tl.tensor,
+    CACHE: tl.constexpr = _NO_HINT,
+) -> tl.tensor:
     """The 1-D `columns` of x, along a new last axis. Zero outside `mask` and past the last feature."""
     first = tl.expand_dims(reader.x + (span.x + row * _aligned(reader, reader.x_row)), -1)
     inside = _along_columns(mask) & (columns < _aligned(reader, reader.n_features))
-    return tl.load(first + columns.to(tl.int64) * reader.x_column, mask=inside, other=0.0)
+    return tl.load(
+        first + columns.to(tl.int64) * reader.x_column, mask=inside, other=0.0, cache_modifier=CACHE
+    )
 
 
 @triton.jit

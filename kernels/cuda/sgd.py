@@ -1,0 +1,386 @@
+"""Minibatch SGD with every epoch and rate of a leg in one launch, and the parameters in registers."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from .. import training
+from ..rows import Rows
+from ..training import Epochs, Leg, Runs, Setting
+from . import plan, training_plan
+from .launch import gpu_of, launch
+from .minibatch import Source, add_gradient, dot, fetch, over_features, pack, survey, units_of
+from .reader import INFINITY, Reader, locate, reader_of
+
+
+class Form(NamedTuple):
+    """Constants that choose the kernel, besides which tensors there are. See `training_plan.Sgd`."""
+
+    items: Any
+    rows: Any
+    columns: Any
+    pack_rows: Any
+    history: Any
+    watches: Any
+    settles: Any  # whether there is a `tol`
+
+
+@triton.jit
+def _term(terms: tl.tensor, item: tl.tensor, COLUMN: tl.constexpr, DEFAULT: tl.constexpr) -> tl.tensor:
+    if terms is None:
+        value = tl.full(item.shape, DEFAULT, tl.float64)
+    else:
+        value = tl.load(terms + item * training.N_TERMS + COLUMN)
+    return value
+
+
+@triton.jit
+def _slots(reader: Reader, form: Form) -> tuple:
+    """For each entry of the parameters' tuple, its places among an item's d + 1, and which exist."""
+    zero = tl.full((1, form.items), 0, tl.int32)
+    slots: tl.tuple = ((zero, zero == 0),)
+    if form.items > 1:
+        for j in tl.static_range(form.columns):
+            slots += ((zero + (j + 1), zero == 0),)
+    else:
+        columns = tl.arange(0, form.columns)[None, :]
+        slots += ((columns + 1, columns < reader.n_features),)
+    return slots
+
+
+@triton.jit
+def _load(first: tl.tensor, slots: tl.tuple, like: tl.tensor) -> tuple:
+    values: tl.tuple = ()
+    for k in tl.static_range(len(slots)):
+        values += (tl.load(first + slots[k][0], mask=slots[k][1], other=0.0).to(like.dtype.element_ty),)
+    return values
+
+
+@triton.jit
+def _store(first: tl.tensor, slots: tl.tuple, values: tl.tuple, live: tl.tensor) -> None:
+    for k in tl.static_range(len(slots)):
+        tl.store(first + slots[k][0], values[k], mask=slots[k][1] & live)
+
+
+@triton.jit
+def _products(left: tl.tuple, right: tl.tuple) -> tuple:
+    values: tl.tuple = ()
+    for k in tl.static_range(len(left)):
+        values += (left[k] * right[k],)
+    return values
+
+
+@triton.jit
+def _no_sums(params: tl.tuple) -> tuple:
+    zeros: tl.tuple = ()
+    for k in tl.static_range(len(params)):
+        zeros += (tl.full(params[k].shape, 0.0, params[k].dtype),)
+    return zeros, zeros[0], zeros[0]
+
+
+@triton.jit
+def _next_tile(tile: tl.tuple, batch_size: tl.tensor, n_rows: tl.tensor, ROWS: tl.constexpr) -> tuple:
+    """A tile is its first place and the end of its minibatch. Past the last, both are `n_rows`."""
+    first, stop = tile
+    ends = stop - first <= ROWS
+    return tl.where(ends, stop, first + ROWS), tl.where(
+        ends, stop + tl.minimum(batch_size, n_rows - stop), stop
+    )
+
+
+@triton.jit
+def _places(order: tl.tensor, start: tl.tensor, tile: tl.tuple, ROWS: tl.constexpr) -> tl.tensor:
+    places = tile[0] + tl.arange(0, ROWS)
+    if order is None:
+        places = tl.where(places < tile[1], places, -1)
+    else:
+        places = tl.load(order + start + places, mask=places < tile[1], other=-1)
+    return places
+
+
+class Stride(NamedTuple):
+    """How one epoch moves. Tensors have one value an item."""
+
+    batch_size: tl.tensor
+    intercept: tl.tensor
+    momentum: tl.tensor
+    penalty: Any  # a tuple like the parameters, or empty without terms
+    penalised: tl.tensor  # a scalar: whether any item is
+    running: tl.tensor
+    rate: tl.tensor
+    automatic: Any  # the divisor, twice Polyak's numerator or 0, and whether any item leaps; or empty
+
+
+@triton.jit
+def _step(stride: Stride, params: tl.tuple, velocity: tl.tuple, sums: tl.tuple, ITEMS: tl.constexpr) -> tuple:
+    """The parameters and velocity after a minibatch, and its sum of squares with the penalty."""
+    gradient, squares, n_used = sums
+    gradient = (tl.where(stride.intercept, gradient[0], 0.0),) + gradient[1:]  # noqa: RUF005
+    if len(stride.penalty) > 0:  # noqa: SIM102
+        if stride.penalised:
+            pulls = _products(stride.penalty, params)
+            squares += dot(pulls, params, ITEMS) * n_used
+            pulled: tl.tuple = ()
+            for k in tl.static_range(len(params)):
+                pulled += (gradient[k] + pulls[k] * n_used,)
+            gradient = pulled
+    rate, share = stride.rate, 1.0 / (stride.automatic[0] if len(stride.automatic) > 0 else n_used)
+    if len(stride.automatic) > 0:  # noqa: SIM102
+        if stride.automatic[2]:
+            steepness = dot(gradient, gradient, ITEMS) * share * share
+            rate = tl.where(
+                (stride.automatic[1] > 0) & (steepness > 0), stride.automatic[1] / steepness, rate
+            )
+    moving = stride.running & (n_used > 0)
+    moved: tl.tuple = ()
+    faster: tl.tuple = ()
+    for k in tl.static_range(len(params)):
+        direction = gradient[k] * share
+        if len(velocity) > 0:
+            direction += stride.momentum * velocity[k]
+            faster += (tl.where(moving, direction, velocity[k]),)
+        moved += (tl.where(moving, params[k] - rate * direction, params[k]),)
+    return moved, faster, squares
+
+
+@triton.jit
+def _epoch(
+    source: Source,
+    stride: Stride,
+    params: tl.tuple,
+    velocity: tl.tuple,
+    order: tl.tensor,
+    start: tl.tensor,
+    record: tl.tuple,
+    form: Form,
+) -> tuple:
+    """Returns the parameters, the velocity and the mean square met.
+
+    `record` is empty, or where the steps' losses go, what multiplies them, and for which items.
+    """
+    n_rows, sums = source.n_rows, _no_sums(params)
+    met = tl.full((1, form.items), 0.0, tl.float64)
+    n_met, step = met, 0
+    tile = (n_rows * 0, tl.minimum(stride.batch_size, n_rows))
+    ahead = _next_tile(tile, stride.batch_size, n_rows, form.rows)
+    places = _places(order, start, tile, form.rows)
+    # Loads run ahead of the arithmetic: places by a tile if packed, else rows by one and places by two.
+    coming: tl.tuple = ()
+    if form.items == 1:
+        coming, places = fetch(source, places, 1, form.columns), _places(order, start, ahead, form.rows)
+    n_tiles = n_rows // stride.batch_size * tl.cdiv(stride.batch_size, form.rows)
+    for _tile in range(n_tiles + tl.cdiv(n_rows % stride.batch_size, form.rows)):
+        fetched, further = (
+            fetch(source, places, form.items, form.columns),
+            _next_tile(ahead, stride.batch_size, n_rows, form.rows),
+        )
+        if form.items == 1:
+            fetched, coming = coming, fetched
+        places = _places(order, start, further if form.items == 1 else ahead, form.rows)
+        sums = add_gradient(source, fetched, params, sums, form.items)
+        if ahead[0] == tile[1]:
+            params, velocity, squares = _step(stride, params, velocity, sums, form.items)
+            met, n_met = met + squares, n_met + sums[2]
+            if len(record) > 0:
+                tl.store(record[0] + step, squares / sums[2] * record[1], mask=record[2])
+            sums, step = _no_sums(params), step + 1
+        tile, ahead = ahead, further
+    return params, velocity, met / n_met
+
+
+@triton.jit
+def _prepare(
+    reader: Reader,
+    leader: tl.tensor,
+    item: tl.tensor,
+    scaling: tl.tensor,
+    terms: tl.tensor,
+    scratch: tl.tensor,
+    form: Form,
+) -> tuple:
+    """Get the rows of `item`, the first of which is `leader`, ready. Returns the last fields of a `Source`."""
+    span, units = locate(reader, leader, leader >= 0), ()
+    if form.items > 1:
+        tl.debug_barrier()  # no thread still reads the last items' rows
+        weight_scale = _term(terms, item, training.WEIGHT_SCALE, 1.0)
+        pack(reader, item, scaling, weight_scale, scratch, form.columns, form.pack_rows)
+        tl.debug_barrier()
+    elif scaling is not None:
+        d, columns = reader.n_features, tl.arange(0, form.columns)[None, :]
+        own = scaling + leader * (2 * d + 2)
+        of_y = units_of(own, d + 1, d, leader >= 0, scratch)
+        units = (units_of(own, d + 1, columns, columns < d, scratch), of_y)
+    return (
+        span,
+        (span.stop - span.start).to(tl.int32),
+        units,
+        _term(terms, leader, training.WEIGHT_SCALE, 1.0),
+    )
+
+
+_COUNTS = ["n_slots", "n_rates", "first", "last", "batch_size", "n_entries", "order_stride", "scratch_stride"]
+
+
+@triton.jit(do_not_specialize=_COUNTS)
+def _sgd(
+    reader: Reader,
+    runs: Runs,
+    epochs: Epochs,
+    items: tl.tensor,
+    history: tl.tensor,
+    scaling: tl.tensor,
+    terms: tl.tensor,
+    scratch: tl.tensor,
+    n_slots: tl.tensor,
+    n_rates: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    batch_size: tl.tensor,
+    n_entries: tl.tensor,
+    order_stride: tl.tensor,
+    scratch_stride: tl.tensor,
+    intercept: tl.tensor,
+    momentum: tl.float64,
+    tol: tl.float64,
+    form: Form,
+) -> None:
+    """Each program takes turns at runs of `form.items` slots. Spare lanes repeat the last slot."""
+    dtype: tl.constexpr = scratch.dtype.element_ty
+    program, width, slots = tl.program_id(0).to(tl.int64), reader.n_features + 1, _slots(reader, form)
+    scratch += program * scratch_stride * form.items
+    # Hoisting addresses out of the outer loops would hold registers through the inner one.
+    for first_slot in tl.range(
+        program * form.items, n_slots, tl.num_programs(0) * form.items, disable_licm=True
+    ):
+        slot = first_slot + tl.arange(0, form.items).to(tl.int64)[None, :]
+        live, item, leader = slot < n_slots, tl.minimum(slot, n_slots - 1), tl.cast(first_slot, tl.int64)
+        if items is not None:
+            item, leader = tl.load(items + item), tl.load(items + leader)
+        span, n_rows, units, weight_scale = _prepare(reader, leader, item, scaling, terms, scratch, form)
+        source = Source(reader, scratch, span, n_rows, units, weight_scale)
+        ridge, penalty = _term(terms, item, training.PENALTY, 0.0), ()
+        if terms is not None:
+            penalty = (tl.full(item.shape, 0.0, dtype),)
+            for k in tl.static_range(1, len(slots)):
+                scale = slots[k][1].to(tl.float64)
+                if scaling is not None:
+                    scale = tl.load(
+                        scaling + (2 * item + 1) * width + slots[k][0] - 1, mask=slots[k][1], other=0.0
+                    )
+                penalty += ((ridge * scale * scale).to(dtype),)
+        order_start = (
+            program * 0 if epochs.order_starts is None else tl.load(epochs.order_starts + first_slot)
+        )
+        for number in tl.range(n_rates, disable_licm=True):
+            run = item * n_rates + number
+            params, velocity = _load(runs.params + run * width, slots, scratch), ()
+            if runs.velocity is not None:
+                velocity = _load(runs.velocity + run * width, slots, scratch)
+            state = tl.load(runs.state + run).to(tl.int32)
+            entries = (slot * n_rates + number) * n_entries
+            n_epochs, safe, ran, going = state * 0, ridge * 0, state < 0, first >= 0
+            # Triton 3.6 cannot lay out a `while` here.
+            for done in tl.range(last - first + 1, disable_licm=True):
+                epoch, loss, noise, reach = first + done, safe * 0, safe * 0, safe * 0
+                half_unit = _term(terms, item, training.LOSS_UNIT, 1.0) * 0.5
+                if going:
+                    if form.watches or form.history == training.FULL_HISTORY:  # noqa: SIM102
+                        if (done > 0) | (epochs.boldness is not None):
+                            loss, noise, reach = survey(
+                                source, params, intercept, form.items, form.rows, form.columns
+                            )
+                            if terms is not None:
+                                loss += dot(_products(penalty, params), params, form.items)
+                    if form.history == training.FULL_HISTORY:
+                        tl.store(history + entries + done - 1, loss * half_unit, mask=live & ran)
+                    over = _term(terms, item, training.LIMIT, INFINITY) <= epoch
+                    if form.watches:
+                        short = (loss * 0.5 > _term(terms, item, training.GOAL, 0.0)) & (loss < INFINITY)
+                        over |= ~short & (n_epochs > 0)
+                    state = tl.where(over & (state == training.RUNNING), training.ENDED, state)
+                    ran = state == training.RUNNING
+                    going = (epoch < last) & (tl.max(ran.to(tl.int32)) > 0)
+                if going:
+                    rate = tl.load(epochs.rates + number * (last - first) + done) + tl.full(
+                        item.shape, 0.0, tl.float64
+                    )
+                    automatic: tl.tuple = ()
+                    if epochs.boldness is not None:
+                        excess = tl.maximum(loss * 0.5 - _term(terms, item, training.OPTIMUM, 0.0), 0.0)
+                        scatter = _term(terms, item, training.SCATTER, 0.0)
+                        safe = 1.0 / (_term(terms, item, training.CURVATURE, 0.0) + scatter * reach)
+                        calm = excess * tl.load(epochs.boldness + done) / (scatter * noise)
+                        rate *= tl.where(calm < safe, calm, safe)
+                        leaping = (_term(terms, item, training.LEAP_UNTIL, 0.0) > epoch) & (
+                            epoch >= training.LEAP_FROM
+                        )
+                        automatic = (
+                            _term(terms, item, training.DIVISOR, 1.0).to(dtype),
+                            tl.where(leaping, excess * training.LEAP, 0.0).to(dtype),
+                            tl.max(leaping.to(tl.int32)) > 0,
+                        )
+                    record: tl.tuple = ()
+                    if form.history == training.STEP_HISTORY:
+                        n_steps = (source.n_rows.to(tl.int64) + batch_size - 1) // batch_size
+                        record = (history + entries + done * n_steps, half_unit, live & ran)
+                    stride = Stride(
+                        batch_size,
+                        intercept,
+                        tl.full((), momentum, tl.float64).to(dtype),
+                        penalty,
+                        tl.max((ridge > 0).to(tl.int32)) > 0,
+                        ran,
+                        rate.to(dtype),
+                        automatic,
+                    )
+                    before, start = params, order_start + tl.cast(done, tl.int64) * order_stride
+                    params, velocity, met = _epoch(
+                        source, stride, params, velocity, epochs.order, start, record, form
+                    )
+                    n_epochs += ran.to(tl.int32)
+                    if form.history == training.EPOCH_HISTORY:
+                        tl.store(history + entries + done, met * half_unit, mask=live & ran)
+                    if form.settles:
+                        n_moved = state * 0
+                        for j in tl.static_range(len(params)):
+                            far = tl.abs(params[j] - before[j]) > tl.full((), tol, tl.float64).to(dtype)
+                            n_moved += over_features(far.to(tl.int32), form.items)
+                        state = tl.where(ran & (n_moved == 0), training.SETTLED, state)
+            tl.debug_barrier()  # every thread has read the state that one now overwrites
+            _store(runs.params + run * width, slots, params, live)
+            if runs.velocity is not None:
+                _store(runs.velocity + run * width, slots, velocity, live)
+            tl.store(runs.state + run, state, mask=live)
+            tl.store(runs.n_iter + run, first + n_epochs, mask=live & (n_epochs > 0))
+            if epochs.boldness is not None:
+                tl.store(runs.rate + run, safe, mask=live & (n_epochs > 0))
+
+
+def sgd(rows: Rows, setting: Setting, runs: Runs, leg: Leg, epochs: Epochs) -> None:
+    """Train through one leg."""
+    device, order, shape = rows.device, epochs.order, plan.shape_of(rows)
+    if leg.items is not None:
+        shape = shape._replace(n_items=len(leg.items))
+    reader, settles = reader_of(rows), setting.tol is not None
+    n_extras = (setting.terms is not None) + (runs.velocity is not None) + settles
+    load = training_plan.Load(
+        setting.batch_size, setting.dtype.itemsize, rows.weights is not None, reader.vector.value, n_extras
+    )
+    tiling = training_plan.sgd(shape, load, gpu_of(device))
+    scratch = torch.empty(max(1, tiling.n_programs * tiling.scratch), dtype=setting.dtype, device=device)
+    constants = (*tiling[:4], setting.history, setting.watches, settles)
+    launch(
+        _sgd,
+        tiling.n_programs,
+        device,
+        *(reader, runs, epochs, leg.items, leg.history, setting.scaling, setting.terms, scratch),
+        *(shape.n_items, len(epochs.rates), leg.first, leg.last, setting.batch_size),
+        0 if leg.history is None else leg.history.shape[2],
+        0 if order is None or len(order) == 1 else order.shape[1],
+        *(tiling.scratch // tiling.items, setting.intercept, setting.momentum, setting.tol or 0.0),
+        Form._make(map(tl.constexpr, constants)),
+        warps=tiling.warps,
+        maxnreg=tiling.registers,
+    )
