@@ -165,7 +165,7 @@ VARIANTS = {
     "sgd d2 every option": Variant(lambda: sgd(dense(10_000, 100, 2), 64, full=True)),
     "sgd d5 time first": Variant(lambda: sgd(time_first(10_000, 100, 5), 32, training.STEP_HISTORY)),
     "sgd d4 weighted float64": Variant(lambda: sgd(dense(10_000, 20, 4, F64, True), 32, automatic=True)),
-    "sgd d6 defaults": Variant(lambda: sgd(dense(10_000, 100, 6), 32, automatic=True)),
+    "sgd d5 defaults": Variant(lambda: sgd(dense(10_000, 100, 5), 32, automatic=True)),
     "sgd d3 groups": Variant(lambda: sgd(groups(100, 80, 3, weighted=True), 32, training.STEP_HISTORY, True)),
     "sgd d16": Variant(lambda: sgd(dense(100, 1024, 16), 32), everywhere=True),
     "sgd d31 strided": Variant(lambda: sgd(strided(100, 500, 31), 200, training.FULL_HISTORY, True)),

@@ -200,7 +200,7 @@ def _prepare(
     scratch: tl.tensor,
     form: Form,
 ) -> tuple:
-    """Get the rows of `item`, the first of which is `leader`, ready. Returns the last fields of a `Source`."""
+    """Get the rows of `item`, whose first is `leader`, ready. Returns the last fields of a `Source`."""
     span, units = locate(reader, leader, leader >= 0), ()
     if form.items > 1:
         tl.debug_barrier()  # no thread still reads the last items' rows

@@ -45,7 +45,7 @@ def _packed(shape: Shape, load: Load, wanted: int, gpu: Gpu) -> Sgd | None:
     """One warp a program. A thread holds 16 bytes of each parameter, and of each column of some rows."""
     d, width = shape.n_features, shape.n_features + 1 + load.weighted
     spare = _PACKED_REGISTERS - 4 * (d + 1) * (2 + load.n_extras) - 32 * (load.n_extras > 0)
-    if not 0 < d <= WIDEST_NARROW or shape.ragged or spare < 0:
+    if not 0 < d <= WIDEST_NARROW or shape.ragged or spare < 8:
         return None
     row_bytes = width * PACKED_ITEMS * load.itemsize
     rows = min(wanted, max(32 // load.itemsize, _power_below(spare * 4 * WARP // row_bytes)))
