@@ -13,6 +13,12 @@ NAN = np.nan
 BOTH_TYPES = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
 
+def test_an_infinity_in_the_first_row_is_no_gap(target):
+    result = target.run(fit, [1, 2, 3], [[np.inf] * 3, [-np.inf, 1, 2]])
+    assert_array_equal(result.status, Status.NONFINITE)
+    assert_array_equal(result.n_obs, 3)
+
+
 def test_collinear_columns(target):
     x = np.array([1.0, 2, 4, 7])
     X, y = np.c_[x, 3 * x], 5 + 10 * x

@@ -149,6 +149,9 @@ def read_first_used(reader: Reader, span: Span, values: Pointer) -> None:
     keep_loops()
     for position in range(span.start, span.stop):
         if read_row(reader, span, position, values) != 0:
+            for column in range(reader.n_features + 1):
+                if abs(values[column]) == math.inf:  # less itself it would be NaN, and pass for a gap
+                    values[column] = 0.0
             return
     for column in range(reader.n_features + 1):
         values[column] = 0.0
