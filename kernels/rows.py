@@ -90,11 +90,14 @@ class Rows(NamedTuple):
         An empty item keeps one empty piece. Dense rows are cut without waiting for the device.
         """
         starts, stops = self.ranges()
-        counts = ((stops - starts + length - 1) // length).clamp_(min=1)
-        dense = self.starts is None
-        total = self.n_items * max(1, -(-self.longest // length)) if dense else int(counts.sum())
-        owners = torch.repeat_interleave(counts, output_size=total)
-        within = torch.arange(total, device=self.device) - (counts.cumsum(0) - counts)[owners]
+        if self.starts is None:
+            count = max(1, -(-self.longest // length))
+            numbers = torch.arange(self.n_items * count, device=self.device)
+            owners, within = numbers // count, numbers % count
+        else:
+            counts = ((stops - starts + length - 1) // length).clamp_(min=1)
+            owners = torch.repeat_interleave(counts)
+            within = torch.arange(len(owners), device=self.device) - (counts.cumsum(0) - counts)[owners]
         firsts = starts[owners] + within * length
         lasts = torch.minimum(firsts + length, stops[owners])
         pieces = self.take(owners)._replace(starts=firsts, stops=lasts, longest=min(length, self.longest))
