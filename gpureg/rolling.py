@@ -121,7 +121,8 @@ def _empty_fits(problems: Problems, cov: bool) -> Fits:
     if rows.starts is not None and int(rows.lengths().sum()) < len(rows.y):
         for output, (_, _, value) in zip(outputs, fields, strict=True):
             output.fill_(value)
-    outputs[1].fill_(Status.TOO_FEW_ROWS.value)  # flagged rows are looked for before all are written
+    elif rows.starts is not None or rows.n_items == 1:  # these may be searched for flags when half written
+        outputs[1].fill_(Status.TOO_FEW_ROWS.value)
     return Fits(*outputs)
 
 

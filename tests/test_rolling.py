@@ -53,9 +53,7 @@ def assert_equals_fit(result, X, y, window=None, halflife=None, weights=1.0, rto
     windows = gpureg.fit(X, y, weights=window_weights(len(y), window, halflife) * weights, **options)
     full = slice(0 if "min_obs" in options or window is None else window - 1, None)
     assert (result.status[: full.start] == Status.TOO_FEW_ROWS).all()
-    counted = windows.status != Status.NONFINITE
-    assert_array_equal(result.n_obs[counted], windows.n_obs[counted])
-    for name in ("status", "rank"):
+    for name in ("status", "rank", "n_obs"):
         assert_array_equal(getattr(result, name)[full], getattr(windows, name)[full], name)
     for name in ("params", "rss", "r2", *(("stderr", "cov_params") if "cov" in options else ())):
         assert_allclose(
