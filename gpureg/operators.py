@@ -12,14 +12,27 @@ Step = Callable[..., tuple[Tensor, ...]]  # takes tensors or None, then a list o
 
 def records_gradients(*tensors: Tensor | None) -> bool:
     """Whether autograd must see a step on these inputs."""
+    compiling = torch.compiler.is_compiling()
     for tensor in tensors:
         if tensor is None:
             continue
         if tensor.requires_grad and torch.is_grad_enabled():
             return True
-        if not torch.compiler.is_compiling() and unpack_dual(tensor).tangent is not None:
-            raise NotImplementedError("gpureg has no forward-mode derivatives. Use backward() instead.")
-    return False
+        if not compiling and unpack_dual(tensor).tangent is not None:
+            _no_forward_mode()
+    # Inside torch.func, kernels can read no tensor but those that a Function has unwrapped.
+    return not compiling and torch._C._are_functorch_transforms_active()
+
+
+def _no_forward_mode(*_: Any) -> Any:
+    raise NotImplementedError("gpureg has no forward-mode derivatives. Use backward() instead.")
+
+
+def _no_vmap(*_: Any) -> Any:
+    raise NotImplementedError(
+        "gpureg cannot run under vmap. Pass the batch as leading axes of X and y, and take a Jacobian with "
+        "torch.autograd.functional.jacobian."
+    )
 
 
 def _no_second_derivative(*_: Any) -> Any:
@@ -57,7 +70,13 @@ def _function(name: str, step: Step, save: Callable[..., None], backward: Callab
         # Autograd forbids changing a view in place, and a large output is a view of NumPy's memory.
         return tuple(output.detach() for output in step(*arguments))
 
-    methods = {"forward": forward, "setup_context": save, "backward": backward}
+    methods = {
+        "forward": forward,
+        "setup_context": save,
+        "backward": backward,
+        "jvp": _no_forward_mode,
+        "vmap": _no_vmap,
+    }
     members = {key: staticmethod(method) for key, method in methods.items()}
     return type(name.title().replace("_", ""), (torch.autograd.Function,), members)
 
@@ -85,6 +104,7 @@ class Operator:
         self._step, self._n_sources = step, n_sources
         self._ops = _custom_ops(name, step, outputs_like, n_inputs, n_outputs)
         if reverse is None:
+            self._function = _function(name, step, lambda *_: None, _no_second_derivative)
             return
 
         def reversed_step(gradient: Tensor, *arguments: Any) -> tuple[Tensor, ...]:

@@ -40,13 +40,13 @@ def _share_of(gradient: Tensor, rows: Rows, part: Rows, items: slice, tail: Sequ
 
 
 def _add_shared_design(share: Tensor, scores: Tensor, forms: Forms) -> None:
-    """Add `scores` (*batch, n, K) times their partners' slopes, summed where `share` has an axis of 1."""
-    batch, n_rows, n_forms = scores.shape[:-2], *scores.shape[-2:]
+    """Add `scores` (*batch, K, n) times their partners' slopes, summed where `share` has an axis of 1."""
+    batch, n_forms, n_rows = scores.shape[:-2], *scores.shape[-2:]
     slopes = forms.factors[:, :, 1:-1].unflatten(1, (-1, 2)).flip(2).reshape(*batch, n_forms, -1)
     axes = range(len(batch))
     own = [axis for axis in axes if share.shape[axis] > 1]
     row, form, column = range(len(batch), len(batch) + 3)
-    total = torch.einsum(scores, [*axes, row, form], slopes, [*axes, form, column], [*own, row, column])
+    total = torch.einsum(scores, [*axes, form, row], slopes, [*axes, form, column], [*own, row, column])
     share += total.reshape(*share.shape[:-2], n_rows, -1).to(share.device)
 
 
@@ -89,7 +89,7 @@ def row_gradients(
         written: list[Tensor | None] = [targets.get(k) for k in range(3)]
         for k in narrow.keys() | shared.keys() - {0}:
             written[k] = allocate((*part.y.shape, *tails[k]), device, part[k].dtype)  # type: ignore[union-attr]
-        scores = allocate((*part.y.shape, n_forms), device) if 0 in shared else None
+        scores = allocate((*part.y.shape[:-1], n_forms, part.y.shape[-1]), device) if 0 in shared else None
         own_totals = None if totals is None else allocate((part.n_items, totals.shape[1]), device)
         _pull_back(part, forms, RowGradients(written[0], written[1], written[2], scores, own_totals))
         if totals is not None and own_totals is not None:

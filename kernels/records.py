@@ -119,5 +119,5 @@ class RowGradients(NamedTuple):
     x: Tensor | None  # shaped and typed like `rows.x`, as the next two are like theirs
     y: Tensor | None
     weights: Tensor | None
-    scores: Tensor | None  # (*batch, n, K): w * v
+    scores: Tensor | None  # (*batch, K, n): w * v
     totals: Tensor | None  # (items, d + 1): the sum of w * (1, x - centre)

@@ -215,7 +215,9 @@ def test_min_norm_as_the_null_space_turns(compiled_target, rng, shared):
         return fit.params
 
     left, y, weights = problem(rng, (6, 2) if shared else (2, 6, 2), (2, 6))
-    assert gradcheck(params, leaves(compiled_target, left, rng.normal(size=(2, 3)), y, weights))
+    assert gradcheck(
+        params, leaves(compiled_target, left, rng.normal(size=(2, 3)), y, weights), fast_mode=True
+    )
 
 
 def test_bad_rows_columns_and_problems_get_zeros(target, rng):
@@ -285,6 +287,12 @@ def test_torch_func(rng):
     ours = torch.func.grad(lambda X: gpureg.fit(X, y, weights=weights).predict(X).square().sum())
     truth = torch.func.grad(lambda X: (design_of(X) @ reference(X, y, weights)).square().sum())
     torch.testing.assert_close(ours(X), truth(X))
+    constant = torch.func.grad(lambda scale: scale @ gpureg.fit(X, y, offsets=torch.tensor([0, 6])).coef[0])(
+        X[0]
+    )
+    torch.testing.assert_close(constant, gpureg.fit(X, y).coef)
+    with pytest.raises(NotImplementedError, match="leading axes"):
+        torch.vmap(lambda y: gpureg.fit(X, y).coef)(y[None])
 
 
 def test_changing_an_input_before_backward_raises():

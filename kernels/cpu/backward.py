@@ -8,6 +8,7 @@ from .launch import address, inline, kernel, spread
 from .project import combine
 from .reader import BLOCK, PITCH, TILE_ROWS, Reader, Span, locate, new_tile, read_tile, reader_of, row_at
 from .simd import Pointer, advance, fma, keep_loops, lane, load, pointer, splat, store, total, where
+from .transpose import with_targets_in_rows
 
 
 @inline
@@ -139,8 +140,8 @@ def _pull_back(
                 of_weights = advance(pointer(out.weights, reader.weight_like), span.output)
                 _write_column(reader, position, count, advance(weights, PITCH), of_weights, 1)
             for k in range(n_forms if out.scores else 0):
-                target = advance(pointer(out.scores, 0.0), span.output * n_forms + k)
-                _write_column(reader, position, count, advance(scores, k * PITCH), target, n_forms)
+                target = advance(pointer(out.scores, 0.0), span.output * n_forms + k * reader.n_rows)
+                _write_column(reader, position, count, advance(scores, k * PITCH), target, 1)
             if out.totals:
                 _add_totals(tile, count, weights, d + 1, totals)
 
@@ -152,6 +153,7 @@ def pull_back(rows: Rows, forms: Forms, out: RowGradients) -> None:
 
     def task(first: int, last: int) -> None:
         tile = new_tile(width + 2 * n_forms + 2).zero_()
-        _pull_back(reader, first, last, given, n_forms, targets, address(tile))
+        for own_reader, start, stop in with_targets_in_rows(reader, first, last):
+            _pull_back(own_reader, start, stop, given, n_forms, targets, address(tile))
 
     spread(task, rows.n_items, 100 + rows.longest * width * 3)

@@ -12,11 +12,12 @@ _VALUES_PER_THREAD = 4
 _SHORT = 64  # items of up to so many rows get one warp
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["n_rows"])
 def _pull_back(
     reader: Reader,
     forms: Forms,
     out: RowGradients,
+    n_rows: tl.tensor,
     K: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -55,7 +56,7 @@ def _pull_back(
             of_x += score[:, None] * slopes[k ^ 1]
             of_y += score * y_slopes[k ^ 1]
             if out.scores is not None:
-                tl.store(out.scores + (place * K + k), score, mask=mask)
+                tl.store(out.scores + (span.output * K + k * n_rows.to(tl.int64) + row), score, mask=mask)
         if out.x is not None:
             tl.store(
                 out.x + (place * d)[:, None] + columns[None, :], of_x, mask=mask[:, None] & inside[None, :]
@@ -81,5 +82,5 @@ def pull_back(rows: Rows, forms: Forms, out: RowGradients) -> None:
     columns = triton.next_power_of_2(max(1, rows.n_features))
     warps = 1 if rows.longest <= _SHORT and columns <= 16 else min(16, max(4, columns // WARP))
     tile_rows = max(1, WARP * warps * min(columns, _VALUES_PER_THREAD) // columns)
-    arguments = (reader_of(rows), forms, out, forms.factors.shape[1], tile_rows, columns)
+    arguments = (reader_of(rows), forms, out, rows.y.shape[-1], forms.factors.shape[1], tile_rows, columns)
     launch(_pull_back, rows.n_items, rows.device, *arguments, warps=warps)
