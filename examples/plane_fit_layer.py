@@ -61,9 +61,7 @@ def main() -> None:
     with torch.no_grad():
         plain = mean_degrees(normals(gpureg.fit(positions, heights).coef), truth)
         learned = mean_degrees(model(positions, heights), truth)
-    print(
-        f"Mean error of the normal on new patches: {plain:.2f}° unweighted, {learned:.2f}° with learned weights"
-    )
+    print(f"Error of the normals: {plain:.2f}° unweighted, {learned:.2f}° with learned weights")
     assert learned < plain / 4
 
 

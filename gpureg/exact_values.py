@@ -42,7 +42,7 @@ class Solved(NamedTuple):
     pivots: Tensor | None = None
 
     def values(self) -> Values:
-        return Values(*self[:8])  # type: ignore[arg-type]
+        return Values(*self[:8])
 
 
 def solve_part(problems: Problems, method: Method, rows: Rows, items: slice, keep_factor: bool) -> Solution:

@@ -70,7 +70,7 @@ def _function(name: str, step: Step, save: Callable[..., None], backward: Callab
         # Autograd forbids changing a view in place, and a large output is a view of NumPy's memory.
         return tuple(output.detach() for output in step(*arguments))
 
-    methods = {
+    methods: dict[str, Callable[..., Any]] = {
         "forward": forward,
         "setup_context": save,
         "backward": backward,

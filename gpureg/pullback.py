@@ -35,7 +35,7 @@ def _share_of(gradient: Tensor, rows: Rows, part: Rows, items: slice, tail: Sequ
     whole, depth = gradient.expand(*rows.y.shape, *tail), rows.y.ndim - part.y.ndim
     if part.n_items < rows.n_items:
         *outer, first = map(int, np.unravel_index(items.start, rows.y.shape[:-1])[: depth + 1])
-        whole = whole[(*outer, slice(first, first + len(part.y)))]
+        whole = whole[tuple(outer)][first : first + len(part.y)]
     return unexpanded(whole)
 
 
