@@ -43,7 +43,7 @@ def test_narrow_lanes_cover_the_items_and_keep_sums_short(shape, gpu):
 def test_wide_tiles_cover_every_width(gpu):
     for d in range(plan.WIDEST_NARROW + 1, MAX_FEATURES + 1):
         tiling, factor = plan.wide(dense(1, 1, d), gpu), plan.wide_factor(d)
-        widths = tiling.widths if isinstance(tiling, plan.Blocks) else [tiling.width] * tiling.count
+        widths = tiling.widths if isinstance(tiling, plan.Blocks) else [tiling.width] * tiling.n_panels
         assert sum(widths[:-1]) < d + 2 <= sum(widths)
         assert factor.lanes * factor.depth > d and factor.threads <= 1024
 

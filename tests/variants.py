@@ -61,11 +61,9 @@ def solve(rows, full=False):
     cuda.solve(rows, _rule(rows, full))
 
 
-def factor(rows, repairing=False):
+def repair(rows):
     width = rows.n_features + 1
-    cuda.factor(
-        cuda.moments(rows), _rule(rows, True), empty(rows.n_items, width, width) if repairing else None
-    )
+    cuda.factor(cuda.moments(rows), _rule(rows, True), empty(rows.n_items, width, width))
 
 
 def project(rows):
@@ -133,16 +131,19 @@ VARIANTS = {
     "solve d3 groups": Variant(lambda: solve(groups(50_000, 80, 3))),
     "solve d5 float64": Variant(lambda: solve(dense(10_000, 252, 5, F64))),
     "solve d8": Variant(lambda: solve(dense(10_000, 256, 8))),
-    "solve d8 weighted groups": Variant(lambda: solve(groups(100, 80, 8, weighted=True), full=True)),
     "solve d9 strided": Variant(lambda: solve(strided(100, 50, 9), full=True)),
-    "solve d16": Variant(lambda: solve(dense(100, 1024, 16)), everywhere=True),
-    "solve d27 weighted groups": Variant(lambda: solve(groups(100, 80, 27, weighted=True))),
     "solve d32": Variant(lambda: solve(dense(100, 1024, 32))),
-    "solve d64": Variant(lambda: solve(dense(10, 2048, 64)), may_spill=True),
-    "solve d97 time first": Variant(lambda: solve(time_first(100, 288, 97)), may_spill=True),
     "solve d256 groups": Variant(lambda: solve(groups(2, 512, 256, weighted=True)), may_spill=True),
-    "factor d7 strided": Variant(lambda: factor(strided(100, 50, 7))),
-    "factor d2 repair": Variant(lambda: factor(groups(100, 80, 2, F32, shuffled=False), repairing=True)),
+    "moments d6 weighted groups": Variant(lambda: cuda.moments(groups(100, 80, 6, weighted=True))),
+    "moments d13": Variant(lambda: cuda.moments(dense(100, 1024, 13)), everywhere=True),
+    "moments d16": Variant(lambda: cuda.moments(dense(100, 1024, 16)), everywhere=True),
+    "moments d27 weighted groups": Variant(lambda: cuda.moments(groups(100, 80, 27, weighted=True))),
+    "moments d31 strided": Variant(lambda: cuda.moments(strided(100, 50, 31))),
+    "moments d64": Variant(lambda: cuda.moments(dense(10, 2048, 64)), may_spill=True),
+    "moments d80 time first": Variant(lambda: cuda.moments(time_first(100, 288, 80)), may_spill=True),
+    "moments d97 time first": Variant(lambda: cuda.moments(time_first(100, 288, 97)), may_spill=True),
+    "solve d7 strided": Variant(lambda: solve(strided(100, 50, 7))),
+    "repair d2": Variant(lambda: repair(groups(100, 80, 2, F32, shuffled=False))),
     "project d8": Variant(lambda: project(dense(100, 256, 8))),
     "project d3 groups": Variant(lambda: project(groups(100, 80, 3, weighted=True))),
     "project d20 strided": Variant(lambda: project(strided(100, 50, 20))),

@@ -72,7 +72,7 @@ def cross(rows: Rows, design: Tensor, roots: Tensor, shifted: bool) -> Tensor:
     products mean nothing: the kernel may give up on it early.
     """
     device, n_items, (n_rows, n_columns) = rows.device, rows.n_items, design.shape
-    targets, tile_rows, columns, warps = 64, 16, 16 if n_columns <= 16 else 32, 4
+    targets, (tile_rows, columns, warps) = plan.cross(n_columns, gpu_of(device))
     n_tiles = plan.ceil_div(n_items, targets) * max(1, plan.ceil_div(n_columns, columns))
     n_splits = plan.row_splits(n_tiles * warps, n_rows, plan.LONGEST_SUM, gpu_of(device))
     out = allocate((n_splits, n_items, n_columns + 2), device)

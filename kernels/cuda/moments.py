@@ -33,9 +33,8 @@ def moments_between(rows: Rows, first: int, last: int) -> Sums:
         return sums
     tiling = plan.wide(shape, gpu)
     if isinstance(tiling, plan.Blocks):
-        launch(
-            block_moments, n_items, device, reader, sums, first, *tiling[:-1], warps=tiling.warps, roomy=True
-        )
+        *blocks, warps = tiling
+        launch(block_moments, n_items, device, reader, sums, first, *blocks, warps=warps, roomy=True)
         return sums
     marks = mark_rows(rows, first, last)
     used, longest = marks & USED, marks.shape[1]

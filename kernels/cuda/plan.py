@@ -87,14 +87,14 @@ class Blocks(NamedTuple):
 
 
 class Panels(NamedTuple):
-    count: int
+    n_panels: int
     width: int
     rows: int
     warps: int
 
     @property
     def n_pairs(self) -> int:
-        return self.count * (self.count + 1) // 2
+        return self.n_panels * (self.n_panels + 1) // 2
 
 
 def wide(shape: Shape, gpu: Gpu) -> Blocks | Panels:
@@ -129,6 +129,26 @@ def wide_factor(n_features: int) -> Factor:
     columns = max(power_above(n_features + 1), 8)
     lanes = _clamp(columns // 4, 4, 512)
     return Factor(lanes, columns // lanes, max(lanes, WARP))
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+
+
+def wide_project(n_features: int) -> Tile:
+    return Tile(64, 16 if n_features + 2 <= 48 else 32, 4)
+
+
+def wide_residuals(n_features: int) -> Tile:
+    return Tile(32, 16, 1) if n_features <= 48 else Tile(16, 32, 1)
+
+
+def cross(n_columns: int, gpu: Gpu) -> tuple[int, Tile]:
+    """The targets in one program, and its tile of the design."""
+    targets, columns = (64, 16) if n_columns <= 16 else (32, 32)
+    return targets if gpu.capability in _FLOAT64_TENSOR_CORES else 16, Tile(16, columns, 4)
 
 
 def items_in_scratch(n_features: int) -> int:

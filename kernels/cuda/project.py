@@ -93,23 +93,18 @@ def project(rows: Rows, centre: Tensor, matrix: Tensor) -> Tensor:
     `centre` is (items, d + 1) and `matrix` (items, d + 2, d + 2), lower triangular. Rows that are not
     used keep their place, and they and the places past an item's end are zero.
     """
-    device, reader, n_items, d, longest = (
-        rows.device,
-        reader_of(rows),
-        rows.n_items,
-        rows.n_features,
-        rows.longest,
-    )
+    device, reader = rows.device, reader_of(rows)
+    n_items, d, longest = rows.n_items, rows.n_features, rows.longest
     out = allocate((n_items, d + 2, longest), device)
     if d <= plan.WIDEST_NARROW:
         arguments = (reader, centre, matrix, out, n_items, longest, d, _THREADS)
         n_programs = plan.ceil_div(n_items * longest, _THREADS)
         launch(_narrow_project, n_programs, device, *arguments, warps=_THREADS // WARP)
     else:
-        marks, tile_rows, columns = mark_rows(rows, 0, n_items), 64, 16 if d + 2 <= 48 else 32
+        marks, (tile_rows, columns, warps) = mark_rows(rows, 0, n_items), plan.wide_project(d)
         n_programs = n_items * plan.ceil_div(longest, tile_rows) * plan.ceil_div(d + 2, columns)
-        arguments = (reader, centre, matrix, marks, out, longest, tile_rows, columns)
-        launch(_wide_project, n_programs, device, *arguments, warps=4)
+        sizes = (longest, tile_rows, columns)
+        launch(_wide_project, n_programs, device, reader, centre, matrix, marks, out, *sizes, warps=warps)
     return out
 
 
@@ -202,16 +197,7 @@ def residuals(rows: Rows, params: Tensor, out: Tensor) -> None:
         arguments = (reader, params, out, shape.n_items, n_splits, shape.n_features, lanes, unroll)
         launch(_narrow_residuals, n_groups * n_splits, device, *arguments)
     else:
-        tile_rows, columns = (32, 16) if shape.n_features <= 48 else (16, 32)
+        tile_rows, columns, warps = plan.wide_residuals(shape.n_features)
         n_splits = plan.row_splits(shape.n_items, shape.longest, tile_rows, gpu)
-        launch(
-            _wide_residuals,
-            shape.n_items * n_splits,
-            device,
-            reader,
-            params,
-            out,
-            n_splits,
-            tile_rows,
-            columns,
-        )
+        sizes = (n_splits, tile_rows, columns)
+        launch(_wide_residuals, shape.n_items * n_splits, device, reader, params, out, *sizes, warps=warps)

@@ -31,8 +31,8 @@ _NO_HINT = tl.constexpr("")
 class Reader(NamedTuple):
     """`Rows` as a kernel argument. Strides count elements. Test an optional field with `is None`."""
 
-    x: Tensor
-    y: Tensor
+    x: Any  # tensors here, pointers inside a kernel
+    y: Any
     weights: Tensor | None
     problems: Tensor | None
     starts: Tensor | None
