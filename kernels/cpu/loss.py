@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import training
 from ..records import allocate
 from ..rows import Rows
-from .launch import address, inline, kernel, spread
+from .launch import address, inline, kernel, scratch, spread
 from .project import combine
 from .reader import (
     BLOCK,
@@ -19,7 +19,6 @@ from .reader import (
     Reader,
     is_poisoned,
     locate,
-    new_tile,
     read_first_used,
     read_tile,
     read_weighted_tile,
@@ -53,10 +52,10 @@ def _loss_sums(
     n_sums: int,
     predictions: int,
     like: Any,
-    scratch: int,
+    space: int,
 ) -> None:
     keep_loops()
-    d, tile = reader.n_features, pointer(scratch, 0.0)
+    d, tile = reader.n_features, pointer(space, 0.0)
     y, combined = advance(tile, (d + 1) * PITCH), advance(tile, (d + 2) * PITCH)
     factors = advance(combined, PITCH)
     shift = advance(factors, d + 2)
@@ -109,7 +108,7 @@ def loss_sums(rows: Rows, params: Tensor, predictions: Tensor | None = None) -> 
     like = np.float64(0) if predictions is not None and predictions.dtype == torch.float64 else np.float32(0)
 
     def task(first: int, last: int) -> None:
-        tile = new_tile(d + 4 + 2 * (d + 2) // PITCH).zero_()
+        tile = scratch((d + 3) * PITCH + 2 * (d + 2))
         _loss_sums(
             reader,
             first,
@@ -119,7 +118,7 @@ def loss_sums(rows: Rows, params: Tensor, predictions: Tensor | None = None) -> 
             n_sums,
             address(predictions),
             like,
-            address(tile),
+            tile.address,
         )
 
     spread(task, rows.n_items, 100 + rows.longest * (d + 3))

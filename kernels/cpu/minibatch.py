@@ -45,12 +45,12 @@ def _row(model: Model, packed: Pointer, order: Pointer, t: int, stop: int) -> Po
 
 @inline
 def add_gradient(
-    model: Model, packed: Pointer, order: Pointer, first: int, stop: int, fetch_until: int
+    model: Model, packed: Pointer, order: Pointer, stop: int, fetch_until: int
 ) -> tuple[Vector, Vector]:
-    """Add the gradients of rows `order[first:stop]`. Returns their squared residuals and number used."""
+    """Add the gradients of rows `order[:stop]`. Returns their squared residuals and number used."""
     keep_loops()
     squares = n_used = zero = model.zero
-    for t in range(first, stop, 4):
+    for t in range(0, stop, 4):
         a, b = advance(packed, np.int64(order[t]) * model.pitch), _row(model, packed, order, t + 1, stop)
         c, d = _row(model, packed, order, t + 2, stop), _row(model, packed, order, t + 3, stop)
         if t + _AHEAD + 4 <= fetch_until:
