@@ -12,7 +12,7 @@ from .kernels.records import Forms, RowGradients, allocate
 from .kernels.rows import Rows
 from .parts import map_rows
 
-_CPU_SCRATCH_WEIGHT = 16  # makes parts small enough for their scratch to stay in the cache
+_CPU_SCRATCH_WEIGHT = 16  # makes parts small enough for their rows' scratch to stay in the cache
 
 
 def _pull_back(rows: Rows, forms: Forms, out: RowGradients) -> None:
@@ -110,7 +110,7 @@ def row_gradients(
     if 0 in shared:  # the scores, a copy in the order of the product, and the product
         row_bytes += 16 * n_forms + 8 * shared[0].numel() / max(1, rows.y.numel())
     if device.type == "cpu" and rows.n_features <= 32:
-        item_bytes, row_bytes = item_bytes * _CPU_SCRATCH_WEIGHT, row_bytes * _CPU_SCRATCH_WEIGHT
+        row_bytes *= _CPU_SCRATCH_WEIGHT
     if rows.y.numel():
         map_rows(rows, device, job, list(direct.values()), item_bytes=item_bytes, row_bytes=row_bytes)
     return [
