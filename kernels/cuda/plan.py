@@ -102,8 +102,9 @@ def wide(shape: Shape, gpu: Gpu) -> Blocks | Panels:
     d, width = shape.n_features, shape.n_features + 2
     if width > 96:
         return Panels(ceil_div(width, 64), 64, 16, 4)
+    burdens = (shape.itemsize == 8) + (shape.weighted or shape.ragged)  # each takes registers
+    widest_on_one_warp = (48, 32, 24)[burdens]
     # Triton 3.6 shares a block among warps only by its rows, 16 to each.
-    widest_on_one_warp = 48 if shape.itemsize == 4 and not (shape.weighted or shape.ragged) else 32
     warps = 1 if width <= widest_on_one_warp else 2 if width <= 72 else 4
     block = 16 * warps
     if gpu.capability not in _FLOAT64_TENSOR_CORES:
