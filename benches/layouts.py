@@ -133,7 +133,7 @@ class Groups(Job):
         yield self.peer("segment_reduce", lambda: peers.segment_fit(*self.inputs, not self.shuffled))
         if self.device == CPU:
             yield self.peer("Polars sums", lambda: self.table.polars_sums(), needs="polars")
-            yield from self.plugins()
+            yield from (plugin._replace(slow=True) for plugin in self.plugins())
 
     @cached_property
     def first_groups(self) -> frames.Table:

@@ -36,18 +36,27 @@ def test_startup(call, tmp_path, quick, rows):
         rows.append(limited_row("startup", f"{call}, {state}", seconds, limit, "s"))
 
 
-def _scratch_bytes(call):
-    """The peak during `call`, over what is in use afterwards with its result still held."""
+def _bytes_in_use():
+    return torch.cuda.memory_allocated() if ON_GPU else status_bytes("VmRSS")
+
+
+def _scratch_bytes(job):
+    """The peak growth during a fit, less what deleting its result gives back."""
+    before = _bytes_in_use()
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
-        _held = call()
-        return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    _held = call()
-    return status_bytes("VmHWM") - status_bytes("VmRSS")
+    else:
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    fit = job.fit()
+    answer = fit.stderr if isinstance(job, Errors) else fit.params
+    peak = torch.cuda.max_memory_allocated() if ON_GPU else status_bytes("VmHWM")
+    job.contenders()[0].check(answer)
+    with_result = _bytes_in_use()
+    del fit, answer
+    return max(0, peak - before - (with_result - _bytes_in_use()))
 
 
-# Each is about 1 GB of input for a size of 1,000.
+# Each has 0.5 to 1 GB of input for a size of 1,000.
 LARGE_JOBS = {
     "fit": lambda size: Dense(10_000 * size, 8, 2),
     "wide fit": lambda size: Dense(16 * size, 256, 64),
@@ -56,7 +65,7 @@ LARGE_JOBS = {
     "shared design": lambda size: Shared(500 * size, 500, 8, 0.1),
     "groups": lambda size: Groups(400 * size, 3, shuffled=True, dtype=torch.float64),
     "fit_sgd": lambda size: Sgd(80 * size, 1000, 2, 50, 1),
-    "fit_rolling": lambda size: Rolling(6 * size, 5000, 3, 252, dtype=torch.float64),
+    "fit_rolling": lambda size: Rolling(3 * size, 5000, 3, 252, dtype=torch.float64),
 }
 
 
@@ -65,11 +74,10 @@ LARGE_JOBS = {
 def test_memory(name, quick, rows):
     if quick and name != "fit":
         pytest.skip("the other memory cases: this is a quick run")
+    LARGE_JOBS[name](2).fit()  # so that the compiler's memory does not count
     job = LARGE_JOBS[name](5 if quick else 1000)
-    ours = job.contenders()[0]
-    ours.check(ours.call())
     limit = max(1024, sum(part.nbytes for part in job.inputs) / MIB / 4)
-    rows.append(limited_row("memory", f"{name}: {job.label}", _scratch_bytes(job.fit) / MIB, limit, "MiB"))
+    rows.append(limited_row("memory", f"{name}: {job.label}", _scratch_bytes(job) / MIB, limit, "MiB"))
 
 
 @on_linux

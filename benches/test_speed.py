@@ -8,6 +8,7 @@ _loaded = {}  # one case's data at a time
 
 
 @pytest.mark.filterwarnings("ignore:The design matrix is rank-deficient")  # statsmodels, on the flights
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")  # raised inside torch.compile
 def test_speed(case, contender_name, quick, times, request):
     key = (case.table, case.job.label, case.target)
     if key not in _loaded:
