@@ -58,7 +58,11 @@ class Dense(Job):
         some = min(self.n_problems, 2000, max(2, 5_000_000 // (self.n_rows * self.n_features)))
         yield self.peer(
             "(lstsq)",
-            lambda: torch.linalg.lstsq(self.inputs[0][:some], self.inputs[1][:some, :, None]).solution,
+            lambda: (
+                torch.linalg.lstsq(
+                    self.inputs[0][:some], self.inputs[1][:some, :, None], driver="gels"
+                ).solution
+            ),
             intercept=False,
             read=lambda solution: solution[:2, :, 0],
             counted=False,

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from .contest import with_ones
 
+_BLOCK_ROWS = 50_000
+
 
 def by_solve(gram: Tensor, moment: Tensor) -> Tensor:
     return torch.linalg.solve_ex(gram, moment[..., None])[0][..., 0]
@@ -23,7 +25,13 @@ def by_cholesky(gram: Tensor, moment: Tensor) -> Tensor:
 SOLVERS = {"torch solve": by_solve, "torch Cholesky": by_cholesky}
 
 
-def normal_equations(X: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+def normal_equations(X: Any, y: Any) -> tuple[Any, Any]:
+    """For torch or JAX. Long problems are summed in blocks: one float32 sum of 20 million rows is 4% off."""
+    n_blocks, rest = divmod(X.shape[-2], _BLOCK_ROWS)
+    if n_blocks > 1 and not rest:
+        blocks = (*y.shape[:-1], n_blocks, _BLOCK_ROWS)
+        gram, moment = normal_equations(X.reshape(*blocks, -1), y.reshape(blocks))
+        return gram.sum(-3), moment.sum(-2)
     return X.mT @ X, (y[..., None, :] @ X)[..., 0, :]
 
 
@@ -173,8 +181,12 @@ def _jitted(function: Callable[..., Any], *tensors: Tensor) -> Callable[[], Any]
 
 def jax_fit(X: Tensor, y: Tensor) -> Callable[[], Any]:
     jax = _jax()
-    linalg = jax.scipy.linalg
-    return _jitted(jax.vmap(lambda X, y: linalg.cho_solve(linalg.cho_factor(X.T @ X), y @ X)), X, y)
+
+    def fit(X: Any, y: Any) -> Any:
+        gram, moment = normal_equations(X, y)
+        return jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(gram), moment)
+
+    return _jitted(jax.vmap(fit), X, y)
 
 
 def jax_sgd(X: Tensor, y: Tensor, minibatches: Tensor, lr: float) -> Callable[[], Any]:
