@@ -55,14 +55,12 @@ class Dense(Job):
         yield self.peer("JAX", lambda: self.jax_fit(), intercept=False, needs="jax", slow=self.device == CPU)
         if self.device == CPU:
             yield self.peer("NumPy", lambda: peers.numpy_fit(*map(np.asarray, self.inputs)), intercept=False)
+        if self.n_rows > 1_000_000:  # too long for lstsq to be right in float32
+            return
         some = min(self.n_problems, 2000, max(2, 5_000_000 // (self.n_rows * self.n_features)))
         yield self.peer(
             "(lstsq)",
-            lambda: (
-                torch.linalg.lstsq(
-                    self.inputs[0][:some], self.inputs[1][:some, :, None], driver="gels"
-                ).solution
-            ),
+            lambda: torch.linalg.lstsq(self.inputs[0][:some], self.inputs[1][:some, :, None]).solution,
             intercept=False,
             read=lambda solution: solution[:2, :, 0],
             counted=False,

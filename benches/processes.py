@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-FIRST_CALLS = ("fit", "fit, groups", "fit, HC3", "fit_sgd", "fit_gd", "fit_rolling")
+FIRST_CALLS = ("fit", "fit, groups", "fit_sgd", "fit_rolling")
 MAP_OVER_CAP = 6
 _PARAMS = np.array([4.0, 2.0, -3.0])
 
@@ -31,7 +31,8 @@ def first_call(call: str, device: str) -> float:
     X, y, options = table[..., :2].contiguous(), table[..., 2].contiguous(), {}
     if call == "fit, groups":
         X, y, options = X.flatten(0, 1), y.flatten(), {"groups": torch.arange(y.numel(), device=device) % 100}
-    options |= {"fit, HC3": {"cov": "HC3"}, "fit_rolling": {"window": 50}}.get(call, {})
+    elif call == "fit_rolling":
+        options = {"window": 50}
     start = time.perf_counter()
     import gpureg
 

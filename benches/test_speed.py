@@ -17,7 +17,7 @@ def test_speed(case, contender_name, quick, times, request):
     contender = _loaded[key][contender_name]
     if reason := contender.obstacle():
         pytest.skip(f"{contender_name}: {reason}")
-    rounds = contender.warm_up(0 if quick else 0.3)
+    rounds = contender.warm_up(0 if quick else 0.2)
     benchmark = request.getfixturevalue("benchmark")  # only now: it warns if a test ends without using it
     benchmark.group = f"{case.table}: {case.job.label}"
     benchmark.pedantic(contender.call, rounds=rounds)
