@@ -175,7 +175,8 @@ def map_rows(
 
 def taken(record: Record, items: Tensor | slice) -> Record:
     """Some items of a record."""
-    return type(record)(*(None if field is None else field[items] for field in record))
+    fields: list[Any] = [None if field is None else field[items] for field in record]
+    return type(record)(*fields)
 
 
 def moved(record: Record, device: torch.device) -> Record:

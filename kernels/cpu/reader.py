@@ -82,11 +82,23 @@ def reader_of(rows: Rows) -> Reader:
     x_row, x_column = x.stride()[-2:]
     n_rows, n_features = x.shape[-2:]
     return Reader(
-        *(address(x), address(y), address(rows.weights)),
-        *(_LIKE[x.dtype], _LIKE[y.dtype], _LIKE[weights.dtype]),
-        *(x_row, x_column, y.stride(-1), weights.stride(-1), n_rows, n_features, rows.omit_nan),
-        *(address(rows.problems), address(rows.starts), address(rows.stops), address(rows.index)),
-        0 if rows.index is None else len(rows.index),
+        x.data_ptr(),
+        y.data_ptr(),
+        address(rows.weights),
+        _LIKE[x.dtype],
+        _LIKE[y.dtype],
+        _LIKE[weights.dtype],
+        x_row,
+        x_column,
+        y.stride(-1),
+        weights.stride(-1),
+        n_rows,
+        n_features,
+        rows.omit_nan,
+        address(rows.problems),
+        address(rows.starts),
+        address(rows.stops),
+        address(rows.index),
         np.array(rows.levels(), np.int64),
     )
 

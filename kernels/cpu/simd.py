@@ -252,7 +252,7 @@ def totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
         def fold(left: Any, right: Any, low: Sequence[int], high: Sequence[int]) -> Any:
             return e.builder.fadd(e.shuffle(left, right, low), e.shuffle(left, right, high))
 
-        ab, cd = (fold(*e.values[k : k + 2], (0, 4, 2, 6), (1, 5, 3, 7)) for k in (0, 2))
+        ab, cd = (fold(e.values[k], e.values[k + 1], (0, 4, 2, 6), (1, 5, 3, 7)) for k in (0, 2))
         return fold(ab, cd, (0, 1, 6, 7), (2, 3, 4, 5))
 
     return _emits(a(a, b, c, d), emit)
