@@ -99,6 +99,7 @@ def reader_of(rows: Rows) -> Reader:
         address(rows.starts),
         address(rows.stops),
         address(rows.index),
+        0 if rows.index is None else len(rows.index),
         np.array(rows.levels(), np.int64),
     )
 
