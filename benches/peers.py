@@ -140,7 +140,7 @@ def _step(X: Tensor, y: Tensor, rows: Tensor, params: Tensor, lr: float) -> Tens
 
 
 def compiled_sgd(X: Tensor, y: Tensor, minibatches: Tensor, lr: float) -> Callable[[], Tensor]:
-    """Training with a compiled step; on a GPU, all the steps are one CUDA graph."""
+    """Compiled steps in one CUDA graph. On a CPU, the large batches train no faster than eagerly."""
     torch.compiler.reset()  # or it gives up compiling after a few shapes
     step, steps = torch.compile(_step, dynamic=False, fullgraph=True), [rows.clone() for rows in minibatches]
 
@@ -150,8 +150,6 @@ def compiled_sgd(X: Tensor, y: Tensor, minibatches: Tensor, lr: float) -> Callab
             params = step(X, y, rows, params, lr)
         return params
 
-    if not X.is_cuda:
-        return train
     train()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -11,7 +11,7 @@ from torch import Tensor
 import gpureg
 
 from . import peers
-from .contest import Contender
+from .contest import ON_GPU, Contender
 from .dense import Dense
 
 _NEAR_THE_OPTIMUM = 1e-2
@@ -65,7 +65,7 @@ class Sgd(Dense):
         return [
             self.ours(),
             self.peer("eager torch", lambda: peers.eager_sgd(*self.inputs, self.minibatches, self.lr)),
-            self.peer("torch.compile", lambda: self.compiled(), slow=True),
+            *[self.peer("torch.compile", lambda: self.compiled(), slow=True)] * ON_GPU,
             self.peer("JAX", lambda: self.jitted(), needs="jax"),
             self.floor(self.epochs),
         ]
