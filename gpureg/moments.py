@@ -17,6 +17,7 @@ from .groups import unite
 from .kernels.records import Rule, Sums
 from .kernels.rows import Rows
 from .parts import map_items, moved, taken
+from .pickling import PickledByValue
 from .problems import Output, Problems, penalties_of, problems_of
 from .result import Fit, Setup, Values
 from .sums import merged, sums_bytes, sums_of
@@ -31,7 +32,7 @@ class _CoefficientsRule(Rule):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Moments:
+class Moments(PickledByValue):
     """The float64 moments of a batch's rows: about `(d + 2)**2` numbers a problem, however many rows.
 
     Make them with `Moments.of`. `a + b` and `sum()` give the moments of all the rows together, over

@@ -14,6 +14,7 @@ from .backends import backend_name
 from .curves import Curves
 from .groups import find_groups
 from .kernels.rules import Status
+from .pickling import PickledByValue
 from .problems import Output, Problems
 from .tracing import are_tensors, between_graphs, cached_property
 
@@ -58,7 +59,7 @@ class Setup(NamedTuple):
     origin: tables.Origin | None = None  # of a fit made from a frame
 
 
-class Fit:
+class Fit(PickledByValue):
     """The results of a batch of regressions. Each field has the batch's shape, then any axes of its own.
 
     Fields are NumPy arrays for NumPy input and tensors for tensors. Indexing selects problems.
@@ -321,12 +322,10 @@ class Fit:
             values, self._setup, None if self._sweep is None else self._sweep[(slice(None), *key)]
         )
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy has the numbers, and no autograd graph."""
-        return self.__dict__ | {
-            "_values": self._values._replace(params=self._values.params.detach()),
-            "_params": None,
-        }
+    def _pickled_state(self) -> dict[str, Any]:
+        """The selected problems' numbers, with no autograd graph and nothing cached."""
+        values = Values._make(None if field is None else field.detach().clone() for field in self._values)
+        return {"_values": values, "_setup": self._setup, "_sweep": self._sweep, "_is_sweep": self._is_sweep}
 
     def __len__(self) -> int:
         if not self.shape:

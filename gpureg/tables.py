@@ -77,6 +77,13 @@ def frame_with(table: Any, wanted: Sequence[Hashable]) -> Frame:
                 table[name] = table.index.get_level_values(name)
             frame = as_frame(table)
     check_columns(frame.columns, wanted)
+    if frame.implementation.is_pyarrow():  # it cannot take rows from a column of string views
+        import narwhals as nw
+
+        views = {name for name in wanted if str(table.schema.field(name).type) == "string_view"}
+        frame = (
+            frame.with_columns(frame.get_column(name).cast(nw.String) for name in views) if views else frame
+        )
     return frame
 
 

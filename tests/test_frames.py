@@ -231,3 +231,10 @@ def test_the_flights_by_aircraft():
     for row in frame[frame.status == Status.OK][::100].itertuples():
         rows = groups.get_group(row.tailnum)
         np.testing.assert_allclose(row[2:5], lstsq(rows[["dep_delay", "distance"]], rows.arr_delay), 1e-7)
+
+
+def test_arrow_string_views_as_keys():
+    keys = pa.array(["b", "a", "b", "a"], pa.string_view())
+    table = pa.table({"key": keys, "x": [0, 0, 1, 1], "y": [1, 5, 3, 4]})
+    frame = gpureg.fit_frame(table, y="y", x="x", by="key").to_frame()
+    assert frame.select(["key", "coef_x"]).to_pydict() == {"key": ["a", "b"], "coef_x": [-1, 2]}

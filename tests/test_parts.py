@@ -1,7 +1,9 @@
 """Work in parts, and calls from threads, streams and other processes."""
 
 import multiprocessing
+import pickle
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import noisy_problems
 
-from gpureg import fit, parts, staging
+from gpureg import Moments, fit, parts, staging
 from gpureg.kernels import records
 
 PART_BYTES = 20_000
@@ -100,6 +102,15 @@ def test_other_processes(rng, method):
     expected = fit(X, y)
     with multiprocessing.get_context(method).Pool(1) as pool:
         assert_array_equal(pool.apply_async(fit, (X, y)).get(120).params, expected.params)
+
+
+def test_results_cross_processes_by_value(rng):
+    X, y = noisy_problems(rng, (2000, 9), 2)
+    result, moments = fit(X, y), Moments.of(X, y)
+    copy, moments_copy = pickle.loads(ForkingPickler.dumps((result, moments)))
+    assert not copy._values.params.is_shared() and not moments_copy._sums.gram.is_shared()
+    assert_array_equal(moments_copy.fit().params, copy.params)
+    assert len(pickle.dumps(result[0])) < len(pickle.dumps(result)) / 10
 
 
 def test_torch_defaults_change_nothing(rng):
