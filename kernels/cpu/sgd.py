@@ -46,9 +46,16 @@ def _length(reader: Reader, item: int) -> int:
 
 @kernel
 def _sgd(
-    reader: Reader, streaming: Reader | None, job: Job, first: int, last: int, space: int, like: Any
+    reader: Reader,
+    large: Reader | None,
+    streaming: Reader | None,
+    job: Job,
+    first: int,
+    last: int,
+    space: int,
+    like: Any,
 ) -> None:
-    """`streaming` is `reader` again, or None if no item is streamed, which spares compiling for that."""
+    """`large` and `streaming` are `reader` if any item is packed along, or streamed. None compiles less."""
     keep_loops()
     d = reader.n_features
     widest = (d + 2) * LANES if d <= _WIDEST_ACROSS else (d + 1 + LANES) // LANES * LANES
@@ -93,10 +100,10 @@ def _sgd(
         )
         units, packed = prepare(d, job, items, model, terms), advance(vectors, _N_VECTORS * pitch)
         crew = Crew(slot, size, items, n_rows, d, units, packed, streamed, counting)
-        if along:
+        if large is not None and along:
             for t in range(CHUNK if streamed else n_rows):
                 store(packed, (t + 1) * pitch - LANES, model.zero)
-            pack_chunk(reader, crew, pitch, np.int64(0), np.int64(0), 0 if streamed else n_rows)
+            pack_chunk(large, crew, pitch, np.int64(0), np.int64(0), 0 if streamed else n_rows)
         else:
             pack_across(reader, items, n_rows, units, advance(items, LANES), packed)
         for run in range(job.n_rates):
@@ -127,14 +134,12 @@ def sgd(rows: Rows, setting: Setting, runs: Runs, leg: Leg, epochs: Epochs) -> N
     n_bytes = _fixed_bytes.py_func(widest) + n_values * like.itemsize
     streaming = reader if rows.longest * pitch > _MOST_ALONG else None
     n_items = rows.n_items if leg.items is None else leg.items.shape[0]
-    # Dense items go to threads in whole crews.
-    unit = (
-        LANES if rows.starts is None and d <= _WIDEST_ACROSS and rows.longest * widest <= _MOST_ACROSS else 1
-    )
+    large = reader if d > _WIDEST_ACROSS or rows.longest * widest > _MOST_ACROSS else None
+    unit = LANES if rows.starts is None and large is None else 1  # dense items go to threads in whole crews
 
     def task(first: int, last: int) -> None:
         space = scratch(n_bytes // 8)
-        _sgd(reader, streaming, job, first * unit, min(last * unit, n_items), space.address, like)
+        _sgd(reader, large, streaming, job, first * unit, min(last * unit, n_items), space.address, like)
 
     passes = 2 + job.n_rates * (leg.last - leg.first)
     cost = 300 + passes * (50 + rows.longest * (4 + (widest if unit > 1 else pitch) / 5))

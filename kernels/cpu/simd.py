@@ -54,7 +54,8 @@ class _Emitter:
         """An argument as a vector, repeating it if it is a scalar."""
         if isinstance(self.kinds[position], VectorType):
             return self.values[position]
-        return self.pack([self.scalar(position, kind.dtype)] * kind.width)
+        single = self.pack([self.scalar(position, kind.dtype)])
+        return self.shuffle(single, single, [0] * kind.width)
 
     def pack(self, elements: Sequence[Any]) -> Any:
         packed = ir.Constant(ir.VectorType(elements[0].type, len(elements)), ir.Undefined)
