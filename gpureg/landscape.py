@@ -32,6 +32,20 @@ class Scaling(NamedTuple):
     centre: Tensor  # (items, 1, d + 1)
     scale: Tensor
 
+    @staticmethod
+    def of(mean: Tensor, variance: Tensor, weight: Tensor, rule: Rule) -> "Scaling":
+        """Unit variance, or unit mean square without an intercept. A ridge adds to a feature's."""
+        centre = mean if rule.intercept else torch.zeros_like(mean)
+        size = variance.clone() if rule.intercept else torch.addcmul(variance, mean, mean)
+        rounding = (rule.eps * centre).square_()
+        rounding[..., -1] = 0.0
+        if rule.ridge is not None:
+            size[..., :-1] += (rule.ridge[:, None] / weight)[:, None]
+            rounding.masked_fill_(rule.ridge[:, None, None] > 0, 0.0)
+        scale = torch.where(size > rounding, size.rsqrt(), 0.0)
+        scale[..., -1].masked_fill_(scale[..., -1] == 0, 1.0)
+        return Scaling(centre, scale)
+
     def to_training(self, params: Tensor) -> Tensor:
         """`params` is (items, K, d + 1). All zeros stay zeros: the cold start is at the mean of y."""
         coef, y_scale = params[..., 1:], self.scale[..., -1:]
@@ -89,19 +103,9 @@ class Landscape(NamedTuple):
         return spread.abs_().addcmul_(bias, bias).mul_(self.census.weight)
 
     def scaling(self) -> Scaling:
-        """Unit variance, or unit mean square without an intercept. A ridge adds to a feature's."""
-        size = self.covariance.diagonal(0, 1, 2)[:, None].clone()
-        centre = self.mean if self.rule.intercept else torch.zeros_like(self.mean)
-        if not self.rule.intercept:
-            size.addcmul_(self.mean, self.mean)
-        rounding = (self.rule.eps * centre).square_()
-        rounding[..., -1] = 0.0
-        if self.penalty is not None:
-            size[..., :-1] += self.penalty[:, None]
-            rounding.masked_fill_(self.penalty[:, None] > 0, 0.0)
-        scale = torch.where(size > rounding, size.rsqrt(), 0.0)
-        scale[..., -1].masked_fill_(scale[..., -1] == 0, 1.0)
-        return Scaling(centre, scale)
+        return Scaling.of(
+            self.mean, self.covariance.diagonal(0, 1, 2)[:, None], self.census.weight, self.rule
+        )
 
     def forms(self, scaling: Scaling | None) -> Tensor:
         """(items, d + 2, d + 2): in training units the loss is `v' forms v / 2`, with v = (params, -1)."""

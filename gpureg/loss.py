@@ -97,19 +97,35 @@ def loss_sums(rows: Rows, params: Tensor, predictions: Tensor | None = None) -> 
         return kernels.loss_sums(rows, params, predictions)
     pieces, owners = rows.split(length)
     sums = kernels.loss_sums(pieces, params[owners], predictions)
-    counts = (rows.lengths() + length - 1).div_(length, rounding_mode="floor").clamp_(min=1)
+    return _merged(sums, owners, rows.n_items, training.MEAN, 1)
 
-    def reduced(values: Tensor, how: str = "sum") -> Tensor:
-        return torch.segment_reduce(values, how, lengths=counts, unsafe=True)
 
-    # Means are merged as offsets from one of them, so that a constant y keeps a spread of exactly zero.
-    weight, mean = sums[:, training.WEIGHT], sums[:, training.MEAN]
-    pivot = reduced(mean.masked_fill(weight == 0, -math.inf), "max").nan_to_num(neginf=0.0)
-    mean.sub_(pivot[owners])
-    sums[:, training.TSS] += weight * mean * mean
-    mean.mul_(weight)
-    merged = reduced(sums)
-    offset = (merged[:, training.MEAN] / merged[:, training.WEIGHT]).nan_to_num(0.0)
-    merged[:, training.TSS] -= offset * merged[:, training.MEAN]
-    merged[:, training.MEAN] = pivot + offset
+def spreads(rows: Rows) -> Tensor:
+    """The kernels' `spreads`, for resident items of any length."""
+    kernels = kernels_for(rows.device)
+    length = kernels.piece_rows(rows)
+    if rows.longest <= length or not rows.n_items:
+        return kernels.spreads(rows)
+    pieces, owners = rows.split(length)
+    return _merged(kernels.spreads(pieces), owners, rows.n_items, training.N_COUNTS, rows.n_features + 1)
+
+
+def _merged(sums: Tensor, owners: Tensor, n_items: int, first: int, count: int) -> Tensor:
+    """Add up each item's pieces. From column `first` on are `count` means, then the squares about them."""
+    means, squares = slice(first, first + count), slice(first + count, first + 2 * count)
+    offsets = torch.searchsorted(owners, torch.arange(n_items + 1, device=owners.device))
+
+    def reduced(values: Tensor, how: str) -> Tensor:
+        return torch.segment_reduce(values, how, offsets=offsets, unsafe=True)
+
+    # Means are merged as distances from one of them, so that a constant keeps a spread of exactly zero.
+    weight = sums[:, training.WEIGHT, None]
+    pivot = reduced(sums[:, means].masked_fill(weight == 0, -math.inf), "max").nan_to_num(neginf=0.0)
+    apart = sums[:, means] - pivot[owners]
+    sums[:, means] = weight * apart
+    sums[:, squares] += weight * apart * apart
+    merged = reduced(sums, "sum")
+    offset = (merged[:, means] / merged[:, training.WEIGHT, None]).nan_to_num(0.0)
+    merged[:, squares] -= offset * merged[:, means]
+    merged[:, means] = pivot + offset
     return merged

@@ -13,7 +13,7 @@ from .kernels.records import Rule
 from .kernels.rows import Rows
 from .kernels.training import Leg, Runs, Setting
 from .landscape import Census, Landscape, Scaling, curvature_of
-from .loss import loss_sums
+from .loss import loss_sums, spreads
 from .parts import moved
 from .problems import Problems
 from .result import Values
@@ -22,6 +22,7 @@ from .sums import sums_bytes
 
 _REVIEW = 512  # the epoch at which runs that cannot get close within their limit give up
 _CHEAP_MOMENTS = 8  # features up to which moments cost no more than two passes for the loss
+_CHEAP_SCALING = 32  # and no more than one for the scales and one for the loss
 _AIM = 0.4  # of the allowance, so that a problem stays close when its parameters are rounded
 _CALM_EPOCHS = 32  # at the safe rate before the limit, to undo the last of Polyak's overshoots
 
@@ -36,6 +37,13 @@ def _survey(rows: Rows, params: Tensor) -> tuple[Tensor, Census]:
     return sums[..., training.RSS] if n_rates > 1 else rss, Census(
         n_obs.long(), poisoned.bool(), weight, mean, tss
     )
+
+
+def _scales(rows: Rows, rule: Rule) -> tuple[Scaling, Census]:
+    counts, mean, squares = spreads(rows).split([training.N_COUNTS, *[rows.n_features + 1] * 2], 1)
+    n_obs, poisoned, weight = counts.split(1, 1)
+    census = Census(n_obs.long(), poisoned.bool(), weight, mean[:, -1:], squares[:, -1:])
+    return Scaling.of(mean[:, None], (squares / weight)[:, None], weight, rule), census
 
 
 def _give_up(runs: Runs, setting: Setting, forms: Tensor, lengths: Tensor, epoch: int) -> None:
@@ -73,10 +81,13 @@ class Trainer(NamedTuple):
 
     @property
     def _takes_moments(self) -> bool:
-        if self.standardize or self.timetable.must_converge or self.timetable.rates.automatic:
+        rows = self.problems.rows
+        if self.timetable.must_converge or self.timetable.rates.automatic:
             return True
+        if self.standardize:  # only moments are retaken when a light first row has cost them their digits
+            return rows.n_features <= _CHEAP_SCALING or rows.weights is not None
         several_passes = self._needs_census or len(self.timetable.rates.values) > 1
-        return several_passes and self.problems.rows.n_features <= _CHEAP_MOMENTS
+        return several_passes and rows.n_features <= _CHEAP_MOMENTS
 
     @property
     def item_bytes(self) -> float:
@@ -101,6 +112,9 @@ class Trainer(NamedTuple):
             census, first = landscape.census, None if start is None else landscape.rss(start)
             scaling = landscape.scaling() if self.standardize else None
             forms = landscape.forms(scaling) if rates.automatic else None
+        elif self.standardize:
+            scaling, census = _scales(rows, rule)
+            first = None if start is None else _survey(rows, start)[0]
         elif self._needs_census:
             zeros = rows.y.new_zeros((rows.n_items, 1, rows.n_features + 1), dtype=torch.float64)
             first, census = _survey(rows, zeros if start is None else start)

@@ -87,3 +87,4 @@ class Epochs(NamedTuple):
 # The columns of `loss_sums`. The sums of w * r * (1, x) follow them.
 N_OBS, POISONED, WEIGHT, RSS, MEAN, TSS = range(6)
 N_TOTALS = 6
+N_COUNTS = 3  # `spreads` starts with so many of them

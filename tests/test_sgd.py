@@ -119,9 +119,11 @@ def test_shared_design_rows_first_and_strided(target, rng):
     assert_matches(fit[3, 4], X, y[:, 3, 4], **PLAIN)
 
 
-def test_standardize_is_the_loop_on_scaled_data(target, rng):
-    X, y = problems(rng, (), 10, 2)
-    X, y = X * [1e3, 1e-3] + [1e6, 5], 50 * y + 1e4
+@pytest.mark.parametrize(("d", "piece_rows"), [(2, 100), (33, 100), (33, 6)])  # by moments, or by spreads
+def test_standardize_is_the_loop_on_scaled_data(target, monkeypatch, rng, d, piece_rows):
+    monkeypatch.setattr(backends.kernels_for(target.device), "piece_rows", lambda rows: piece_rows)
+    X, y = problems(rng, (), 10, d)
+    X, y = X * np.logspace(3, -3, d) + np.logspace(6, 0, d), 50 * y + 1e4
     fit = target.run(gpureg.fit_sgd, X, y, **PLAIN)
     scaled = textbook((X - X.mean(0)) / X.std(0), (y - y.mean()) / y.std(), **PLAIN)
     coef = scaled.params[1:] * y.std() / X.std(0)
@@ -130,6 +132,17 @@ def test_standardize_is_the_loop_on_scaled_data(target, rng):
     assert_allclose(fit.rss, scaled.rss * y.var(), rtol=1e-9)
     resumed = target.run(gpureg.fit_sgd, X, y, init=fit.params, **PLAIN | {"lr": 1e-30})
     assert_allclose(resumed.params, fit.params, rtol=1e-9)
+
+
+def test_wide_scaling_with_gaps_constants_and_bad_problems(target, rng):
+    X, y = problems(rng, (3,), 20, 33)
+    X[0, :17, 5], X[0, :, 7], X[1, 3, 3], y[2] = np.nan, 0.1, np.inf, np.nan
+    options = {"lr": 0.01, "batch_size": 20, "epochs": 2, "ridge": [0, 1, 1], "init": 0.5}
+    fit = target.run(gpureg.fit_sgd, X, y, **options)
+    assert fit.status.tolist() == [Status.OK, Status.NONFINITE, Status.TOO_FEW_ROWS] and fit.coef[0, 7] == 0
+    by_moments = gpureg.fit_sgd(X, y, weights=np.ones(20), **options)
+    assert_allclose(fit.params, by_moments.params, rtol=1e-9)
+    assert_allclose(fit.history, by_moments.history, rtol=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -229,7 +242,7 @@ def test_empty_inputs(target, shape, options):
     assert fit.params.shape == (shape[0], 3) and len(fit.history) == shape[0]
 
 
-@pytest.mark.parametrize("n", [40_000, 600_000])  # on the CPU, packed along, and read in place
+@pytest.mark.parametrize("n", [140_000, 530_000])  # on the CPU, packed along, and read in place
 def test_a_problem_too_large_for_the_cache(rng, n):
     X, y = problems(rng, (), n, 2)
     X[::7, 0] = np.nan

@@ -177,6 +177,7 @@ VARIANTS = {
     "loss d8 gradient": Variant(lambda: loss(dense(100, 256, 8, F64, True), gradient=True)),
     "loss d16 groups": Variant(lambda: loss(groups(100, 80, 16, weighted=True))),
     "loss d32 gradient": Variant(lambda: loss(dense(100, 256, 32), gradient=True)),
+    "spreads d50 groups": Variant(lambda: cuda.spreads(groups(100, 80, 50))),
     "descend d7": Variant(lambda: descend(7, history=True)),
     "descend d32": Variant(lambda: descend(32)),
 }

@@ -30,7 +30,7 @@ _STRIDE = 4 * BLOCK  # four sums in flight
 
 
 @inline
-def _dot(left: Pointer, right: Pointer, count: int) -> float:
+def dot(left: Pointer, right: Pointer, count: int) -> float:
     """Of two columns of a tile, whose padding is zero."""
     keep_loops()
     wide, whole = splat(0.0, _STRIDE), count - count % _STRIDE
@@ -76,12 +76,12 @@ def _loss_sums(
             n_used = read_weighted_tile(reader, span, position, count, shift, tile)
             combine(tile, count, factors, d + 2, combined)
             sums[training.N_OBS] += n_used
-            sums[training.WEIGHT] += _dot(tile, tile, count)
-            sums[training.RSS] += _dot(combined, combined, count)
-            sums[training.MEAN] += _dot(tile, y, count)
-            sums[training.TSS] += _dot(y, y, count)
+            sums[training.WEIGHT] += dot(tile, tile, count)
+            sums[training.RSS] += dot(combined, combined, count)
+            sums[training.MEAN] += dot(tile, y, count)
+            sums[training.TSS] += dot(y, y, count)
             for j in range(n_sums - training.N_TOTALS):
-                sums[training.N_TOTALS + j] += _dot(advance(tile, j * PITCH), combined, count)
+                sums[training.N_TOTALS + j] += dot(advance(tile, j * PITCH), combined, count)
             if predictions:
                 if reader.weights or n_used < count:  # the tile no longer holds the plain rows
                     read_tile(reader, span, position, count, shift, tile)

@@ -26,7 +26,7 @@ from .simd import (
 )
 
 _WIDEST_ACROSS = 12  # features
-_MOST_ACROSS = 1 << 20  # packed values; a larger item is packed along
+_MOST_ACROSS = 1 << 22  # packed values; a larger item is packed along
 _MOST_ALONG = 1 << 22  # and one larger still is packed afresh for each chunk of a minibatch
 _N_VECTORS = 8  # packed rows of scratch, besides the data's
 _N_INTEGERS = 8 * LANES

@@ -11,6 +11,7 @@ from .project import project, projected_gram, residuals
 from .rolling import join, longest_run, roll, summarise
 from .sgd import sgd
 from .solve import solve
+from .spreads import spreads
 
 NAME = "triton"
 
@@ -32,5 +33,6 @@ __all__ = [
     "row_order",
     "sgd",
     "solve",
+    "spreads",
     "summarise",
 ]
