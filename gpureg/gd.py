@@ -67,10 +67,8 @@ def fit_gd(
     if any_lazy(X, y, weights, groups):
         return fit_lazy(fit_gd, locals())
     rates, tol = rates_of(lr), checks.number("tol", tol, zero=True)
-    max_iter, standardize = (
-        checks.whole_number("max_iter", max_iter, 1),
-        checks.flag("standardize", standardize),
-    )
+    max_iter = checks.whole_number("max_iter", max_iter, 1)
+    standardize = checks.flag("standardize", standardize)
     checks.choice("history", history, (None, "full"))
     problems = problems_of(
         X,
@@ -80,7 +78,7 @@ def fit_gd(
         axis=axis,
         intercept=intercept,
         weights=weights,
-        ridge=ridge,
+        ridge=ridge.detach() if isinstance(ridge, torch.Tensor) else ridge,
         nan_policy=nan_policy,
         min_obs=min_obs,
         device=device,

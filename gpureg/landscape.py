@@ -125,12 +125,15 @@ class Landscape(NamedTuple):
 def curvature_of(forms: Tensor) -> Tensor:
     """(items, 1): at least the largest eigenvalue of the Hessian, from the row sums of a power of it."""
     hessian = forms[:, :-1, :-1]
-    trace = hessian.diagonal(0, 1, 2).sum(1, keepdim=True)
-    power = hessian / trace[:, None]
+    bound = hessian.abs().sum(2).amax(1, keepdim=True)
+    bound.masked_fill_(bound == 0, 1.0)
+    if hessian.shape[1] <= 3:  # already exact for two standardized features
+        return bound
+    power = hessian / bound[:, None]
     for _ in range(_SQUARINGS):
         power = power @ power
-    bound = power.abs_().sum(2).amax(1, keepdim=True).pow_(0.5**_SQUARINGS).mul_(trace)
-    return bound.masked_fill_(trace == 0, 1.0)
+    share = power.abs_().sum(2).amax(1, keepdim=True).pow_(0.5**_SQUARINGS)
+    return share.masked_fill_(share == 0, 1.0).mul_(bound)
 
 
 def _recentre(sums: Sums, rows: Rows, device: torch.device) -> None:

@@ -82,10 +82,8 @@ def fit_sgd(
         return fit_lazy(fit_sgd, locals())
     rates = rates_of(lr)
     timetable = Timetable.of(rates, schedule, epochs, shuffle, seed, tol)
-    batch_size, standardize = (
-        checks.whole_number("batch_size", batch_size, 1),
-        checks.flag("standardize", standardize),
-    )
+    batch_size = checks.whole_number("batch_size", batch_size, 1)
+    standardize = checks.flag("standardize", standardize)
     momentum = checks.number("momentum", momentum, zero=True, below=1)
     checks.choice("history", history, tuple(_HISTORIES))
     problems = problems_of(
@@ -96,7 +94,7 @@ def fit_sgd(
         axis=axis,
         intercept=intercept,
         weights=weights,
-        ridge=ridge,
+        ridge=ridge.detach() if isinstance(ridge, torch.Tensor) else ridge,
         nan_policy=nan_policy,
         min_obs=min_obs,
         device=device,
@@ -107,10 +105,14 @@ def fit_sgd(
             f"A problem has {rows.longest:,} rows, and SGD's limit is {training.LONGEST:,}. "
             "Use fit or fit_gd."
         )
-    watches = rates.automatic or timetable.until_close
     setting = training.Setting(
-        *(problems.output.dtype, problems.intercept, min(batch_size, max(1, rows.longest)), momentum),
-        *(_HISTORIES[history], timetable.tol, watches, None, None),
+        dtype=problems.output.dtype,
+        intercept=problems.intercept,
+        batch_size=min(batch_size, max(1, rows.longest)),
+        momentum=momentum,
+        history=_HISTORIES[history],
+        tol=timetable.tol,
+        watches=rates.automatic or timetable.until_close,
     )
     entries = -(-rows.longest // batch_size) if history == "step" else 1
     logbook = Logbook(problems, timetable.epochs and timetable.epochs * max(1, entries))

@@ -52,8 +52,8 @@ class Setting(NamedTuple):
     history: int
     tol: float | None
     watches: bool  # whether to take the loss before each epoch, for GOAL or the automatic rate
-    scaling: Tensor | None  # (items, 2, d + 1): training units are (row - scaling[:, 0]) * scaling[:, 1]
-    terms: Tensor | None  # (items, N_TERMS); None without weights, ridge, scaling or a stopping rule
+    scaling: Tensor | None = None  # (items, 2, d + 1), a centre and a scale: units are (row - centre) * scale
+    terms: Tensor | None = None  # (items, N_TERMS); the plain textbook loop needs none
 
 
 class Runs(NamedTuple):

@@ -61,6 +61,16 @@ def test_a_sweep_tells_slow_from_good_from_wild(target, rng):
     assert_allclose(fit.params, gpureg.fit(X, y).params, rtol=1e-7)
 
 
+@pytest.mark.parametrize("d", [1, 8])
+def test_a_sweep_is_the_separate_calls(target, rng, d):
+    X, y = problems(rng, (3,), 12, d)
+    sweep = target.run(gpureg.fit_gd, X, y, lr=[0.01, 0.1], max_iter=3, history="full").sweep
+    for k, rate in enumerate([0.01, 0.1]):
+        alone = target.run(gpureg.fit_gd, X, y, lr=rate, max_iter=3, history="full")
+        assert_allclose(sweep.params[k], alone.params, rtol=1e-13)
+        assert_allclose(sweep.history[k], alone.history, rtol=1e-13)
+
+
 def test_bad_problems_get_a_status_and_change_no_other(target, rng):
     X, y = problems(rng, (4,), 8, 1)
     clean = target.run(gpureg.fit_gd, X, y, history="full")

@@ -12,6 +12,7 @@ from textbook import problems, row_order, textbook
 
 import gpureg
 from gpureg import Status, backends, iterative, parts, schedules
+from gpureg.kernels.rows import Rows
 
 PLAIN = {"lr": 0.05, "batch_size": 4, "epochs": 2}
 
@@ -277,6 +278,15 @@ def test_tensors_integers_and_torch_defaults(rng):
     assert_array_equal(fit.params, gpureg.fit_sgd(X * 1.0, y * 1.0, tol=1e-3).params)
 
 
+@pytest.mark.parametrize("function", [gpureg.fit_sgd, gpureg.fit_gd])
+def test_no_gradients_are_recorded(rng, function):
+    X, y, ridge, init = (
+        torch.tensor(a, requires_grad=True) for a in (*problems(rng, (), 9, 1), 1.0, [1.0, 0.0])
+    )
+    fit = function(X, y, ridge=ridge, init=init, weights=y**2)
+    assert fit.ok and not fit.params.requires_grad and not fit.rss.requires_grad
+
+
 @pytest.mark.parametrize("lengths", [[1], [2], [257], [70, 5, 3, 0]])
 def test_both_back_ends_have_the_same_row_order(target, lengths):
     seed = schedules.Timetable.of(iterative.Rates([1.0]), None, 1, "epoch", 3, None).seed
@@ -334,3 +344,26 @@ def test_rows_and_their_neighbours_are_well_mixed(n):
 def test_bad_calls(options, error, message):
     with pytest.raises(error, match=message):
         gpureg.fit_sgd(np.zeros((2, 4, 2)), np.zeros((2, 4)), **options)
+
+
+@pytest.mark.parametrize(
+    ("n_items", "n", "d", "batch_size", "expected"),
+    [  # items, rows and warps in a program, and programs, on 132 processors
+        (100_000, 1000, 2, 50, (16, 64, 1, 132 * 8)),
+        (100_000, 1000, 2, 10, (16, 16, 1, 132 * 16)),
+        (20_000, 1024, 16, 32, (1, 32, 2, 20_000)),
+        (4000, 2048, 64, 64, (1, 64, 4, 4000)),
+        (100_000, 10**6, 2, 50, (1, 64, 2, 100_000)),  # too long to pack
+    ],
+)
+def test_launch_shapes(n_items, n, d, batch_size, expected):
+    pytest.importorskip("triton")
+    from gpureg.kernels.cuda import launch, plan, training_plan
+
+    x = torch.empty(n_items, n, d, dtype=torch.float32, device="meta")
+    shape = plan.shape_of(Rows(x, x.new_empty(n_items, n), None, n))
+    tiling = training_plan.sgd(
+        shape, training_plan.Load(batch_size, 4, False, min(d, 4), 0), launch.Gpu(132, 90)
+    )
+    assert (tiling.items, tiling.rows, tiling.warps, tiling.n_programs) == expected
+    assert 4 * tiling.n_programs * tiling.scratch <= 1 << 29

@@ -107,7 +107,9 @@ def sgd(rows, batch_size, history=training.EPOCH_HISTORY, full=False, automatic=
         rows,
         training.Setting(dtype, True, batch_size, 0.5 * full, history, full / 8 or None, automatic, *tensors),
         training.Runs(params, counts, empty(n, dtype=torch.int8), empty(n), params if full else None),
-        training.Leg(counts if full else ragged, 0, 10, empty(n, 1, 10, dtype=dtype) if history else None),
+        training.Leg(
+            counts if automatic else ragged, 0, 10, empty(n, 1, 10, dtype=dtype) if history else None
+        ),
         training.Epochs(empty(1, 10), empty(10) if automatic else None, order, ragged),
     )
 
@@ -166,7 +168,8 @@ VARIANTS = {
     "sgd d2 every option": Variant(lambda: sgd(dense(10_000, 100, 2), 64, full=True)),
     "sgd d5 time first": Variant(lambda: sgd(time_first(10_000, 100, 5), 32, training.STEP_HISTORY)),
     "sgd d4 weighted float64": Variant(lambda: sgd(dense(10_000, 20, 4, F64, True), 32, automatic=True)),
-    "sgd d5 defaults": Variant(lambda: sgd(dense(10_000, 100, 5), 32, automatic=True)),
+    "sgd d4 defaults": Variant(lambda: sgd(dense(10_000, 100, 4), 32, automatic=True)),
+    "sgd d2 small batches": Variant(lambda: sgd(dense(10_000, 1000, 2), 10)),
     "sgd d3 groups": Variant(lambda: sgd(groups(100, 80, 3, weighted=True), 32, training.STEP_HISTORY, True)),
     "sgd d16": Variant(lambda: sgd(dense(100, 1024, 16), 32), everywhere=True),
     "sgd d31 strided": Variant(lambda: sgd(strided(100, 500, 31), 200, training.FULL_HISTORY, True)),

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from ..training import ENDED, RUNNING, SETTLED, Leg, Runs
-from .launch import address, inline, kernel, spread
+from .launch import address, inline, kernel, scratch, spread
 from .simd import (
     Pointer,
     Vector,
+    address_of,
     advance,
     any_lane,
     fma,
@@ -35,16 +36,17 @@ class _Job(NamedTuple):
 
     forms: int
     loss_unit: int
-    n_params: int
-    n_rates: int
-    tol: float
     params: int
     n_iter: int
     state: int
     rate: int
     items: int
-    n_steps: int
     history: int
+    n_params: int
+    n_slots: int
+    n_rates: int
+    n_steps: int
+    tol: float
 
 
 @inline
@@ -63,24 +65,25 @@ def _dot(left: Pointer, right: Pointer, count: int, zero: Vector) -> Vector:
 
 
 @inline
-def _run(job: _Job, number: int) -> int:
-    """The place in `Runs` of one of the leg's runs."""
-    slot = number // job.n_rates
-    return (pointer(job.items, 0)[slot] if job.items else slot) * job.n_rates + number % job.n_rates
+def _run(job: _Job, number: int) -> tuple[int, int]:
+    """A run's place in `Runs` and in the history. Neighbours share a rate, so that they stop together."""
+    slot, rate = number % job.n_slots, number // job.n_slots
+    item = pointer(job.items, 0)[slot] if job.items else slot
+    return item * job.n_rates + rate, slot * job.n_rates + rate
 
 
 @kernel
-def _descend(job: _Job, first: int, last: int, scratch: int, like: Any, lanes_like: tuple[int, ...]) -> None:
+def _descend(job: _Job, first: int, last: int, space: int, like: Any, lanes_like: tuple[int, ...]) -> None:
     keep_loops()
     zero = splat(0.0, lanes_like)
     lanes, p, width = width_of(zero), job.n_params, job.n_params + 1
-    params = pointer(scratch, 0.0)
-    gradient, form = advance(params, width * lanes), advance(params, (2 * width + 3) * lanes)
-    tally = advance(gradient, width * lanes)
+    params = pointer(space, 0.0)
+    gradient, form = advance(params, width * lanes), advance(params, (2 * width + 4) * lanes)
+    tally, curves = advance(gradient, width * lanes), pointer(address_of(advance(form, -lanes)), 0)
     for start in range(first, last, lanes):
         size = min(lanes, last - start)
         for k in range(lanes):
-            run = _run(job, start + min(k, size - 1))
+            run, curves[k] = _run(job, start + min(k, size - 1))
             item = run // job.n_rates
             for place in range(width * width):
                 form[place * lanes + k] = pointer(job.forms, 0.0)[item * width * width + place]
@@ -97,7 +100,7 @@ def _descend(job: _Job, first: int, last: int, scratch: int, like: Any, lanes_li
                 loss = _dot(gradient, params, width, zero) * half_unit
                 loss = where(ran, where(loss < 0.0, zero, loss), math.nan)
                 for k in range(size):
-                    pointer(job.history, like)[(start + k) * job.n_steps + step - 1] = lane(loss, k)
+                    pointer(job.history, like)[curves[k] * job.n_steps + step - 1] = lane(loss, k)
             ran = state == RUNNING
             if step == job.n_steps or not any_lane(ran):
                 break
@@ -110,7 +113,7 @@ def _descend(job: _Job, first: int, last: int, scratch: int, like: Any, lanes_li
             stopped = where(farthest <= job.tol, SETTLED, where(farthest < math.inf, RUNNING, ENDED))
             state = where(ran, stopped, state)
         for k in range(size):
-            run = _run(job, start + k)
+            run = _run(job, start + k)[0]
             for j in range(p):
                 pointer(job.params, 0.0)[run * p + j] = params[j * lanes + k]
             pointer(job.state, np.int8(0))[run] = lane(state, k)
@@ -123,16 +126,15 @@ def descend(forms: Tensor, loss_unit: Tensor, tol: float, runs: Runs, leg: Leg) 
     `forms` is (items, d + 2, d + 2), and `loss_unit`, (items,), multiplies the history.
     """
     n_items, n_rates, n_params = runs.params.shape
-    n_runs = n_rates * (n_items if leg.items is None else leg.items.shape[0])
-    job = _Job(
-        *(address(forms), address(loss_unit), n_params, n_rates, tol, *map(address, (*runs[:4], leg.items))),
-        *(leg.last - leg.first, address(leg.history)),
-    )
+    n_slots = n_items if leg.items is None else leg.items.shape[0]
+    n_runs = n_slots * n_rates
+    addresses = map(address, (forms, loss_unit, *runs[:4], leg.items, leg.history))
+    job = _Job._make((*addresses, n_params, n_slots, n_rates, leg.last - leg.first, tol))
     like = np.float64(0) if leg.history is not None and leg.history.dtype == torch.float64 else np.float32(0)
     lanes = _LANES if n_params <= _WIDEST_IN_LANES else 1
 
     def task(first: int, last: int) -> None:
-        scratch = torch.empty(((n_params + 2) ** 2 + 2) * lanes, dtype=torch.float64, device="cpu")
-        _descend(job, first * lanes, min(last * lanes, n_runs), address(scratch), like, (0,) * lanes)
+        space = scratch(((n_params + 2) ** 2 + 3) * lanes)
+        _descend(job, first * lanes, min(last * lanes, n_runs), space.address, like, (0,) * lanes)
 
     spread(task, -(-n_runs // lanes), (job.n_steps + 4) * (20 + (n_params + 1) ** 2 * lanes / 6))

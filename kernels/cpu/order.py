@@ -11,7 +11,9 @@ from .simd import advance, pointer
 
 _PIECE = 1 << 14  # places
 
-grid_of, key_of, scrambled = map(inline, (permutation.grid_of, permutation.key_of, permutation.scrambled))
+grid_of = inline(permutation.grid_of)
+key_of = inline(permutation.key_of)
+scrambled = inline(permutation.scrambled)
 
 
 @kernel

@@ -119,13 +119,16 @@ def _fixed_bytes(widest: int) -> int:
 def sgd(rows: Rows, setting: Setting, runs: Runs, leg: Leg, epochs: Epochs) -> None:
     """Train through one leg."""
     reader, d, order = reader_of(rows), rows.n_features, epochs.order
-    job = Job(
-        *(setting.intercept, setting.batch_size, setting.momentum, setting.history),
-        *(-1.0 if setting.tol is None else setting.tol, setting.watches),
-        *map(address, (setting.scaling, setting.terms, *runs, leg.items)),
-        *(leg.first, leg.last, address(leg.history), 0 if leg.history is None else leg.history.shape[2]),
-        *(epochs.rates.shape[0], address(epochs.rates), address(epochs.boldness), address(order)),
-        *(0 if order is None or order.shape[0] == 1 else order.shape[1], address(epochs.order_starts)),
+    tol, n_entries = setting.tol, 0 if leg.history is None else leg.history.shape[2]
+    job = Job._make(
+        (
+            *(setting.intercept, setting.batch_size, setting.momentum, setting.history),
+            *(-1.0 if tol is None else tol, setting.watches),
+            *map(address, (setting.scaling, setting.terms, *runs, leg.items)),
+            *(leg.first, leg.last, address(leg.history), n_entries),
+            *(epochs.rates.shape[0], address(epochs.rates), address(epochs.boldness), address(order)),
+            *(0 if order is None or order.shape[0] == 1 else order.shape[1], address(epochs.order_starts)),
+        )
     )
     like = np.float64(0) if setting.dtype == torch.float64 else np.float32(0)
     pitch = -(-(d + 2) // LANES) * LANES

@@ -14,12 +14,11 @@ _WIDEST_IN_REGISTERS = 8  # parameters
 
 
 @triton.jit
-def _run_at(items: tl.tensor, number: tl.tensor, n_rates: tl.tensor) -> tuple:
-    """The item of one of the leg's runs, and its place in `Runs`."""
-    item = number // n_rates
-    if items is not None:
-        item = tl.load(items + item)
-    return item, item * n_rates + number % n_rates
+def _run_at(items: tl.tensor, number: tl.tensor, n_slots: tl.tensor, n_rates: tl.tensor) -> tuple:
+    """A run's item, and its place in `Runs` and in the history. Neighbours share a rate, and so a pace."""
+    slot, rate = number % n_slots, number // n_slots
+    item = slot if items is None else tl.load(items + slot)
+    return item, item * n_rates + rate, slot * n_rates + rate
 
 
 @triton.jit
@@ -43,14 +42,14 @@ def _narrow_gradient(form: tl.tuple, params: tl.tuple) -> tuple:
     return gradient
 
 
-@triton.jit(do_not_specialize=["n_runs", "n_rates", "first", "n_steps"])
+@triton.jit(do_not_specialize=["n_slots", "n_rates", "first", "n_steps"])
 def _narrow_descend(
     forms: tl.tensor,
     loss_unit: tl.tensor,
     runs: Runs,
     items: tl.tensor,
     history: tl.tensor,
-    n_runs: tl.tensor,
+    n_slots: tl.tensor,
     n_rates: tl.tensor,
     first: tl.tensor,
     n_steps: tl.tensor,
@@ -59,8 +58,9 @@ def _narrow_descend(
 ) -> None:
     """One thread for each run. Spare threads repeat the last."""
     number = tl.program_id(0).to(tl.int64) * 32 + tl.arange(0, 32)
+    n_runs = n_slots.to(tl.int64) * n_rates
     live = number < n_runs
-    item, run = _run_at(items, tl.minimum(number, n_runs - 1), n_rates)
+    item, run, curve = _run_at(items, tl.minimum(number, n_runs - 1), n_slots, n_rates)
     form: tl.tuple = ()
     params: tl.tuple = ()
     for i in tl.static_range(P + 1):
@@ -89,7 +89,7 @@ def _narrow_descend(
             for k in tl.static_range(P):
                 loss += gradient[k] * params[k]
             tl.store(
-                history + number * n_steps + step, tl.where(loss < 0, 0.0, loss) * unit / 2, mask=live & ran
+                history + curve * n_steps + step, tl.where(loss < 0, 0.0, loss) * unit / 2, mask=live & ran
             )
         state = _state_after(state, distance, tl.full((), tol, tl.float64))
         n_iter, step = n_iter + ran.to(tl.int32), step + 1
@@ -112,7 +112,7 @@ def _wide_gradient(
     return tl.sum(terms, 0)
 
 
-@triton.jit(do_not_specialize=["p", "n_rates", "first", "n_steps"])
+@triton.jit(do_not_specialize=["p", "n_slots", "n_rates", "first", "n_steps"])
 def _wide_descend(
     forms: tl.tensor,
     loss_unit: tl.tensor,
@@ -120,6 +120,7 @@ def _wide_descend(
     items: tl.tensor,
     history: tl.tensor,
     p: tl.tensor,
+    n_slots: tl.tensor,
     n_rates: tl.tensor,
     first: tl.tensor,
     n_steps: tl.tensor,
@@ -129,7 +130,7 @@ def _wide_descend(
 ) -> None:
     """One program for each run. Its matrix streams from the cache, and its parameters pass through it."""
     number, columns = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
-    item, run = _run_at(items, number, n_rates)
+    item, run, curve = _run_at(items, number, n_slots, n_rates)
     form, stored = forms + item * (p + 1) * (p + 1), runs.params + run * p
     params = tl.load(stored + columns, mask=columns < p, other=0.0)
     with_y, y_squares = (
@@ -152,7 +153,7 @@ def _wide_descend(
             gradient = _wide_gradient(form, stored, p, ROWS, COLUMNS)
             if history is not None:
                 loss = y_squares + tl.sum((gradient - with_y) * params)
-                tl.store(history + number * n_steps + step, tl.where(loss < 0, 0.0, loss) * unit / 2)
+                tl.store(history + curve * n_steps + step, tl.where(loss < 0, 0.0, loss) * unit / 2)
             distance = tl.max(tl.where(move == move, tl.abs(move), INFINITY))
             state, step = _state_after(state, distance, tl.full((), tol, tl.float64)), step + 1
     if step > 0:
@@ -166,13 +167,11 @@ def descend(forms: Tensor, loss_unit: Tensor, tol: float, runs: Runs, leg: Leg) 
     `forms` is (items, d + 2, d + 2), and `loss_unit`, (items,), multiplies the history.
     """
     n_items, n_rates, p = runs.params.shape
-    n_runs, device = n_rates * (n_items if leg.items is None else len(leg.items)), forms.device
-    tensors, counts = (
-        (forms, loss_unit, runs, leg.items, leg.history),
-        (n_rates, leg.first, leg.last - leg.first),
-    )
+    n_slots, device = n_items if leg.items is None else len(leg.items), forms.device
+    tensors = (forms, loss_unit, runs, leg.items, leg.history)
+    numbers = (n_slots, n_rates, leg.first, leg.last - leg.first, tol)
     if p <= _WIDEST_IN_REGISTERS:
-        launch(_narrow_descend, plan.ceil_div(n_runs, WARP), device, *tensors, n_runs, *counts, tol, p)
+        launch(_narrow_descend, plan.ceil_div(n_slots * n_rates, WARP), device, *tensors, *numbers, p)
     else:
         tile = training_plan.float64_tile(p, (p + 1) // 2)
-        launch(_wide_descend, n_runs, device, *tensors, p, *counts, tol, *tile[:2], warps=tile.warps)
+        launch(_wide_descend, n_slots * n_rates, device, *tensors, p, *numbers, *tile[:2], warps=tile.warps)

@@ -22,7 +22,9 @@ def _compiled(function: Callable[..., Any]) -> Any:
     return triton.jit(FunctionType(function.__code__, function.__globals__ | {"tl": tl}))
 
 
-grid_of, key_of, scrambled = map(_compiled, (permutation.grid_of, permutation.key_of, permutation.scrambled))
+grid_of = _compiled(permutation.grid_of)
+key_of = _compiled(permutation.key_of)
+scrambled = _compiled(permutation.scrambled)
 
 
 @triton.jit(do_not_specialize=["n_orders", "longest", "n_places", "epoch"])

@@ -110,7 +110,7 @@ class Stride(NamedTuple):
     penalised: tl.tensor  # a scalar: whether any item is
     running: tl.tensor
     rate: tl.tensor
-    automatic: Any  # the divisor, twice Polyak's numerator or 0, and whether any item leaps; or empty
+    automatic: Any  # the divisor, Polyak's numerator or 0, and whether any item leaps; or empty
 
 
 @triton.jit
@@ -201,7 +201,8 @@ def _prepare(
     form: Form,
 ) -> tuple:
     """Get the rows of `item`, whose first is `leader`, ready. Returns the last fields of a `Source`."""
-    span, units = locate(reader, leader, leader >= 0), ()
+    span = locate(reader, leader, leader >= 0)
+    units: tl.tuple = ()
     if form.items > 1:
         tl.debug_barrier()  # no thread still reads the last items' rows
         weight_scale = _term(terms, item, training.WEIGHT_SCALE, 1.0)
@@ -260,7 +261,8 @@ def _sgd(
             item, leader = tl.load(items + item), tl.load(items + leader)
         span, n_rows, units, weight_scale = _prepare(reader, leader, item, scaling, terms, scratch, form)
         source = Source(reader, scratch, span, n_rows, units, weight_scale)
-        ridge, penalty = _term(terms, item, training.PENALTY, 0.0), ()
+        ridge = _term(terms, item, training.PENALTY, 0.0)
+        penalty: tl.tuple = ()
         if terms is not None:
             penalty = (tl.full(item.shape, 0.0, dtype),)
             for k in tl.static_range(1, len(slots)):
@@ -275,7 +277,8 @@ def _sgd(
         )
         for number in tl.range(n_rates, disable_licm=True):
             run = item * n_rates + number
-            params, velocity = _load(runs.params + run * width, slots, scratch), ()
+            params = _load(runs.params + run * width, slots, scratch)
+            velocity: tl.tuple = ()
             if runs.velocity is not None:
                 velocity = _load(runs.velocity + run * width, slots, scratch)
             state = tl.load(runs.state + run).to(tl.int32)
@@ -364,6 +367,8 @@ def sgd(rows: Rows, setting: Setting, runs: Runs, leg: Leg, epochs: Epochs) -> N
     if leg.items is not None:
         shape = shape._replace(n_items=len(leg.items))
     reader, settles = reader_of(rows), setting.tol is not None
+    if leg.items is None and (setting.watches or settles):  # later legs list theirs: compile once for both
+        leg = leg._replace(items=torch.arange(shape.n_items, device=device))
     n_extras = (setting.terms is not None) + (runs.velocity is not None) + settles
     load = training_plan.Load(
         setting.batch_size, setting.dtype.itemsize, rows.weights is not None, reader.vector.value, n_extras

@@ -8,6 +8,7 @@ from .plan import WIDEST_NARROW, Shape, ceil_div, power_above
 PACKED_ITEMS = 16  # in one program: a packed column of a row is then two whole sectors of float32
 
 _SCRATCH_BYTES = 1 << 29
+_SMALL_TILE_BYTES = 3072
 _PACKED_REGISTERS = 120  # for a thread's share of a tile and of the parameters
 
 
@@ -45,20 +46,21 @@ def _packed(shape: Shape, load: Load, wanted: int, gpu: Gpu) -> Sgd | None:
     """One warp a program. A thread holds 16 bytes of each parameter, and of each column of some rows."""
     d, width = shape.n_features, shape.n_features + 1 + load.weighted
     spare = _PACKED_REGISTERS - 4 * (d + 1) * (2 + load.n_extras) - 32 * (load.n_extras > 0)
-    if not 0 < d <= WIDEST_NARROW or shape.ragged or spare < 8:
+    if not 0 < d <= WIDEST_NARROW or shape.ragged or spare < 24:
         return None
     row_bytes = width * PACKED_ITEMS * load.itemsize
     rows = min(wanted, max(32 // load.itemsize, _power_below(spare * 4 * WARP // row_bytes)))
-    at_once = min(
-        gpu.n_processors * (8 if rows > 16 else 16), _SCRATCH_BYTES // max(1, shape.longest * row_bytes)
-    )
+    small = rows * row_bytes <= _SMALL_TILE_BYTES and d <= 2 and not load.n_extras  # so more warps fit
+    in_scratch = _SCRATCH_BYTES // max(1, shape.longest * row_bytes)
+    at_once = min(gpu.n_processors * (16 if small else 8), in_scratch)
     if not _fills(min(shape.n_items, at_once * PACKED_ITEMS), gpu):
         return None
-    n_programs, pack_rows = (
+    n_programs, scratch = (
         min(at_once, ceil_div(shape.n_items, PACKED_ITEMS)),
-        _power_below((3072 if load.n_extras else 6144) // row_bytes),
+        shape.longest * width * PACKED_ITEMS,
     )
-    return Sgd(PACKED_ITEMS, rows, d, pack_rows, 1, n_programs, shape.longest * width * PACKED_ITEMS)
+    pack_rows = _power_below(_SMALL_TILE_BYTES * (1 if small or load.n_extras else 2) // row_bytes)
+    return Sgd(PACKED_ITEMS, rows, d, pack_rows, 1, n_programs, scratch, 128 if small else 255)
 
 
 def sgd(shape: Shape, load: Load, gpu: Gpu) -> Sgd:
