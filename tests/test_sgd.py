@@ -356,8 +356,9 @@ def test_bad_calls(options, error, message):
         (100_000, 10**6, 2, 50, (1, 64, 2, 100_000)),  # too long to pack
     ],
 )
-def test_launch_shapes(n_items, n, d, batch_size, expected):
+def test_launch_shapes(monkeypatch, n_items, n, d, batch_size, expected):
     pytest.importorskip("triton")
+    monkeypatch.undo()  # the small packs of the other tests
     from gpureg.kernels.cuda import launch, plan, training_plan
 
     x = torch.empty(n_items, n, d, dtype=torch.float32, device="meta")
