@@ -118,7 +118,8 @@ def allowance(census: Census, optimum: Tensor) -> Tensor:
     """(items, 1): how far above `optimum` a sum of squares is close. A constant y is judged by its size."""
     size = torch.where(census.mean != 0, census.mean.square(), 1.0) * (CLOSE_TO_PERFECT * census.weight)
     spread = torch.where(census.tss > 0, census.tss, size)
-    return torch.maximum(CLOSE_TO_OPTIMUM * optimum, (2 * CLOSE_TO_PERFECT) * spread)
+    allowed = torch.maximum(CLOSE_TO_OPTIMUM * optimum, (2 * CLOSE_TO_PERFECT) * spread)
+    return allowed.masked_fill_(spread == 0, -math.inf)  # y's squares have vanished, so no loss can tell
 
 
 def penalised(rss: Tensor, params: Tensor, ridge: Tensor | None) -> Tensor:

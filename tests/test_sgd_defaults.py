@@ -139,6 +139,13 @@ def test_awkward_problems(compiled_target, case, function, dtype):
     assert name != "constant column" or fit.coef[2] == 0
 
 
+@pytest.mark.parametrize("function", [gpureg.fit_sgd, gpureg.fit_gd])
+@pytest.mark.parametrize(("x_unit", "y_unit"), [(1e200, 1), (1e-200, 1), (1, 1e200), (1, 1e-200)])
+def test_data_whose_squares_are_out_of_range_is_never_ok(rng, function, x_unit, y_unit):
+    X, y = problems(rng, (), 50, 2)
+    assert function(X * x_unit, y * y_unit).status in (Status.NOT_CONVERGED, Status.DIVERGED)
+
+
 def test_a_hopeless_problem_gives_up_early_and_alone(compiled_target, rng):
     x = rng.uniform(0, 1, (300, 1))
     X = np.stack([gpureg.polynomial_features(x, 9), rng.standard_normal((300, 9))])

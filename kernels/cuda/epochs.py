@@ -1,0 +1,146 @@
+"""One epoch of SGD in registers: the walk over the minibatches, and the step after each."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from .minibatch import Source, add_gradient, dot, fetch
+
+
+class Form(NamedTuple):
+    """Constants that choose the kernel, besides which tensors there are. See `training_plan.Sgd`."""
+
+    items: Any
+    rows: Any
+    columns: Any
+    pack_rows: Any
+    history: Any
+    watches: Any
+    settles: Any  # whether there is a `tol`
+
+
+@triton.jit
+def products(left: tl.tuple, right: tl.tuple) -> tuple:
+    values: tl.tuple = ()
+    for k in tl.static_range(len(left)):
+        values += (left[k] * right[k],)
+    return values
+
+
+@triton.jit
+def _no_sums(params: tl.tuple) -> tuple:
+    zeros: tl.tuple = ()
+    for k in tl.static_range(len(params)):
+        zeros += (tl.full(params[k].shape, 0.0, params[k].dtype),)
+    return zeros, zeros[0], zeros[0]
+
+
+@triton.jit
+def _next_tile(tile: tl.tuple, batch_size: tl.tensor, n_rows: tl.tensor, ROWS: tl.constexpr) -> tuple:
+    """A tile is its first place and the end of its minibatch. Past the last, both are `n_rows`."""
+    first, stop = tile
+    ends = stop - first <= ROWS
+    return tl.where(ends, stop, first + ROWS), tl.where(
+        ends, stop + tl.minimum(batch_size, n_rows - stop), stop
+    )
+
+
+@triton.jit
+def _places(order: tl.tensor, start: tl.tensor, tile: tl.tuple, ROWS: tl.constexpr) -> tl.tensor:
+    places = tile[0] + tl.arange(0, ROWS)
+    if order is None:
+        places = tl.where(places < tile[1], places, -1)
+    else:
+        places = tl.load(order + start + places, mask=places < tile[1], other=-1)
+    return places
+
+
+class Stride(NamedTuple):
+    """How one epoch moves. Tensors have one value an item."""
+
+    batch_size: tl.tensor
+    intercept: tl.tensor
+    momentum: tl.tensor
+    penalty: Any  # a tuple like the parameters, or empty without terms
+    penalised: tl.tensor  # a scalar: whether any item is
+    running: tl.tensor
+    rate: tl.tensor
+    automatic: Any  # the divisor, Polyak's numerator or 0, and whether any item leaps; or empty
+
+
+@triton.jit
+def _step(stride: Stride, params: tl.tuple, velocity: tl.tuple, sums: tl.tuple, ITEMS: tl.constexpr) -> tuple:
+    """The parameters and velocity after a minibatch, and its sum of squares with the penalty."""
+    gradient, squares, n_used = sums
+    gradient = (tl.where(stride.intercept, gradient[0], 0.0),) + gradient[1:]  # noqa: RUF005
+    if len(stride.penalty) > 0:  # noqa: SIM102
+        if stride.penalised:
+            pulls = products(stride.penalty, params)
+            squares += dot(pulls, params, ITEMS) * n_used
+            pulled: tl.tuple = ()
+            for k in tl.static_range(len(params)):
+                pulled += (gradient[k] + pulls[k] * n_used,)
+            gradient = pulled
+    rate, share = stride.rate, 1.0 / (stride.automatic[0] if len(stride.automatic) > 0 else n_used)
+    if len(stride.automatic) > 0:  # noqa: SIM102
+        if stride.automatic[2]:
+            steepness = dot(gradient, gradient, ITEMS) * share * share
+            rate = tl.where(
+                (stride.automatic[1] > 0) & (steepness > 0), stride.automatic[1] / steepness, rate
+            )
+    moving = stride.running & (n_used > 0)
+    moved: tl.tuple = ()
+    faster: tl.tuple = ()
+    for k in tl.static_range(len(params)):
+        direction = gradient[k] * share
+        if len(velocity) > 0:
+            direction += stride.momentum * velocity[k]
+            faster += (tl.where(moving, direction, velocity[k]),)
+        moved += (tl.where(moving, params[k] - rate * direction, params[k]),)
+    return moved, faster, squares
+
+
+@triton.jit
+def run_epoch(
+    source: Source,
+    stride: Stride,
+    params: tl.tuple,
+    velocity: tl.tuple,
+    order: tl.tensor,
+    start: tl.tensor,
+    record: tl.tuple,
+    form: Form,
+) -> tuple:
+    """Returns the parameters, the velocity and the mean square met.
+
+    `record` is empty, or where the steps' losses go, what multiplies them, and for which items.
+    """
+    n_rows, sums = source.n_rows, _no_sums(params)
+    met = tl.full((1, form.items), 0.0, tl.float64)
+    n_met, step = met, 0
+    tile = (n_rows * 0, tl.minimum(stride.batch_size, n_rows))
+    ahead = _next_tile(tile, stride.batch_size, n_rows, form.rows)
+    places = _places(order, start, tile, form.rows)
+    # Loads run ahead of the arithmetic: places by a tile if packed, else rows by one and places by two.
+    coming: tl.tuple = ()
+    if form.items == 1:
+        coming, places = fetch(source, places, 1, form.columns), _places(order, start, ahead, form.rows)
+    n_tiles = n_rows // stride.batch_size * tl.cdiv(stride.batch_size, form.rows)
+    for _tile in range(n_tiles + tl.cdiv(n_rows % stride.batch_size, form.rows)):
+        fetched, further = (
+            fetch(source, places, form.items, form.columns),
+            _next_tile(ahead, stride.batch_size, n_rows, form.rows),
+        )
+        if form.items == 1:
+            fetched, coming = coming, fetched
+        places = _places(order, start, further if form.items == 1 else ahead, form.rows)
+        sums = add_gradient(source, fetched, params, sums, form.items)
+        if ahead[0] == tile[1]:
+            params, velocity, squares = _step(stride, params, velocity, sums, form.items)
+            met, n_met = met + squares, n_met + sums[2]
+            if len(record) > 0:
+                tl.store(record[0] + step, squares / sums[2] * record[1], mask=record[2])
+            sums, step = _no_sums(params), step + 1
+        tile, ahead = ahead, further
+    return params, velocity, met / n_met
