@@ -104,6 +104,16 @@ def test_groups_in_any_order(target, rng, history):
         assert_matches(fit.group(label), X[own], y[own], history, weights=weights[own], **PLAIN)
 
 
+@pytest.mark.parametrize("d", [16, 35])
+def test_wide_rows_with_a_gap_in_one_tile(rng, d):
+    X, y = problems(rng, (), 600, d)
+    X[300, d - 1], options = np.nan, {"lr": 0.01, "batch_size": 99, "epochs": 1}
+    fit = gpureg.fit_sgd(X, y + 100, standardize=False, **options)
+    assert_matches(fit, X, y + 100, **options)
+    assert fit.n_obs == 599
+    assert_allclose(1 - fit.r2, fit.rss / (599 * np.delete(y, 300).var()), rtol=1e-10)
+
+
 def test_offsets_with_an_empty_group(target, rng):
     X, y = problems(rng, (), 11, 1)
     fit = sgd(target, X, y, offsets=[0, 6, 6, 11], **PLAIN)

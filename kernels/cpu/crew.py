@@ -110,8 +110,9 @@ def pack_chunk(reader: Reader, crew: Crew, pitch: int, order: int, first: int, s
     keep_loops()
     places, span = pointer(order, np.int32(0)), locate(reader, crew.items[0])
     for t in range(first, stop):
-        if order and t + _AHEAD < crew.n_rows:
-            prefetch_row(reader, span, row_at(reader, span.start + places[t + _AHEAD]))
+        if t + _AHEAD < crew.n_rows and (order or pitch > LANES):
+            ahead = places[t + _AHEAD] if order else t + _AHEAD
+            prefetch_row(reader, span, row_at(reader, span.start + ahead))
         row, root = row_at(reader, span.start + (places[t] if order else t)), 1.0
         if reader.weights:
             root = math.sqrt(span.weights[row * reader.weight_row] * lane(crew.units.weight_scale, 0))

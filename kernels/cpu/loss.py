@@ -17,16 +17,19 @@ from .reader import (
     PITCH,
     TILE_ROWS,
     Reader,
+    Span,
     is_poisoned,
     locate,
     read_first_used,
     read_tile,
     read_weighted_tile,
     reader_of,
+    row_at,
 )
-from .simd import Pointer, advance, fma, keep_loops, load, pointer, splat, total
+from .simd import Pointer, advance, fma, keep_loops, load, pointer, prefetch, splat, total
 
 _STRIDE = 4 * BLOCK  # four sums in flight
+_AHEAD = 8  # rows
 
 
 @inline
@@ -40,6 +43,26 @@ def dot(left: Pointer, right: Pointer, count: int) -> float:
     for t in range(whole, count, BLOCK):
         rest = fma(load(left, t, rest), load(right, t, rest), rest)
     return total(wide) + total(rest)
+
+
+@inline
+def _plain_sums(reader: Reader, span: Span, first: int, count: int, factors: Pointer, shift: float) -> tuple:
+    """Along unweighted, contiguous rows: the sums of r**2, y and y**2. A gap leaves the first NaN."""
+    keep_loops()
+    d, zero = reader.n_features, splat(0.0, _STRIDE)
+    rss = y_sum = y_squares = 0.0
+    for position in range(first, first + count):
+        row = row_at(reader, position)
+        x, y = advance(span.x, row * reader.x_row), span.y[row * reader.y_row] - shift
+        terms, residual = zero, factors[0] - y
+        for j in range(0, d - d % _STRIDE, _STRIDE):
+            prefetch(x, j + _AHEAD * reader.x_row)
+            terms = fma(load(x, j, zero), load(factors, j + 1, zero), terms)
+        for j in range(d - d % _STRIDE, d):
+            residual += x[j] * factors[j + 1]
+        residual += total(terms)
+        rss, y_sum, y_squares = rss + residual * residual, y_sum + y, y_squares + y * y
+    return rss, y_sum, y_squares
 
 
 @kernel
@@ -73,6 +96,15 @@ def _loss_sums(
             sums[j] = 0.0
         for position in range(span.start, span.stop, TILE_ROWS):
             count = min(TILE_ROWS, span.stop - position)
+            if d >= _STRIDE and reader.x_column == 1 and not (reader.weights or predictions):
+                rss, y_sum, y_squares = _plain_sums(reader, span, position, count, factors, shift[d])
+                if rss < math.inf:  # which spares transposing the tile
+                    sums[training.N_OBS] += count
+                    sums[training.WEIGHT] += count
+                    sums[training.RSS] += rss
+                    sums[training.MEAN] += y_sum
+                    sums[training.TSS] += y_squares
+                    continue
             n_used = read_weighted_tile(reader, span, position, count, shift, tile)
             combine(tile, count, factors, d + 2, combined)
             sums[training.N_OBS] += n_used

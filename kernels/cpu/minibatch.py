@@ -6,7 +6,22 @@ import numpy as np
 
 from .launch import inline
 from .packing import LANES
-from .simd import Mask, Pointer, Vector, advance, fma, keep_loops, load, prefetch, splat, store, total, where
+from .simd import (
+    Mask,
+    Pointer,
+    Vector,
+    advance,
+    fma,
+    keep_loops,
+    lane,
+    load,
+    prefetch,
+    splat,
+    spread_totals,
+    store,
+    total,
+    where,
+)
 
 _AHEAD = 12  # rows
 
@@ -34,8 +49,13 @@ def summed(model: Model, values: Vector) -> Vector:
 
 @inline
 def _used(model: Model, row: Pointer) -> Vector:
-    root = splat(row[model.root], LANES) if model.along else load(row, model.root, model.zero)
-    return where(root > 0.0, model.zero + 1.0, model.zero)
+    """1 if the row is used. Packed along, only the constant's lane means that: see `_counted`."""
+    return where(load(row, model.root & -LANES, model.zero) > 0.0, model.zero + 1.0, model.zero)
+
+
+@inline
+def _counted(model: Model, n_used: Vector) -> Vector:
+    return splat(lane(n_used, model.root % LANES), LANES) if model.along else n_used
 
 
 @inline
@@ -44,32 +64,54 @@ def _row(model: Model, packed: Pointer, order: Pointer, t: int, stop: int) -> Po
 
 
 @inline
+def _prefetch_rows(packed: Pointer, order: Pointer, pitch: int) -> None:
+    keep_loops()
+    a, b, c, d = order[0] * pitch, order[1] * pitch, order[2] * pitch, order[3] * pitch
+    for place in range(0, pitch, 2 * LANES):
+        prefetch(packed, a + place)
+        prefetch(packed, b + place)
+        prefetch(packed, c + place)
+        prefetch(packed, d + place)
+
+
+@inline
+def _add_rows(
+    gradient: Pointer, place: int, rows: tuple[Pointer, ...], residuals: tuple[Vector, ...]
+) -> None:
+    (a, b, c, d), (ra, rb, rc, rd) = rows, residuals
+    value = fma(load(b, place, ra), rb, fma(load(a, place, ra), ra, load(gradient, place, ra)))
+    store(gradient, place, value + fma(load(c, place, ra), rc, load(d, place, ra) * rd))
+
+
+@inline
 def add_gradient(
     model: Model, packed: Pointer, order: Pointer, stop: int, fetch_until: int
 ) -> tuple[Vector, Vector]:
     """Add the gradients of rows `order[:stop]`. Returns their squared residuals and number used."""
     keep_loops()
-    squares = n_used = zero = model.zero
+    squares = n_used = pa = pb = pc = pd = zero = model.zero
+    held = (model.blank, model.blank, model.blank, model.blank)
+    # Four rows' residuals are found while the four before add their gradients, which hides their latency.
     for t in range(0, stop, 4):
         a, b = advance(packed, np.int64(order[t]) * model.pitch), _row(model, packed, order, t + 1, stop)
         c, d = _row(model, packed, order, t + 2, stop), _row(model, packed, order, t + 3, stop)
         if t + _AHEAD + 4 <= fetch_until:
-            for k in range(t + _AHEAD, t + _AHEAD + 4):
-                for place in range(0, model.pitch, 2 * LANES):
-                    prefetch(packed, np.int64(order[k]) * model.pitch + place)
+            _prefetch_rows(packed, advance(order, t + _AHEAD), model.pitch)
         ra = rb = rc = rd = zero
         for place in range(0, model.pitch, LANES):
             params = load(model.params, place, zero)
             ra, rb = fma(load(a, place, zero), params, ra), fma(load(b, place, zero), params, rb)
             rc, rd = fma(load(c, place, zero), params, rc), fma(load(d, place, zero), params, rd)
-        ra, rb, rc, rd = summed(model, ra), summed(model, rb), summed(model, rc), summed(model, rd)
-        for place in range(0, model.pitch, LANES):
-            left = fma(load(a, place, zero), ra, load(b, place, zero) * rb)
-            right = fma(load(c, place, zero), rc, load(d, place, zero) * rd)
-            store(model.gradient, place, load(model.gradient, place, zero) + (left + right))
-        squares += fma(ra, ra, rb * rb) + fma(rc, rc, rd * rd)
+            _add_rows(model.gradient, place, held, (pa, pb, pc, pd))
+        pa, pb, pc, pd = ra, rb, rc, rd
+        if model.along:
+            pa, pb, pc, pd = spread_totals(ra, rb, rc, rd)
+        held = (a, b, c, d)
+        squares += fma(pa, pa, pb * pb) + fma(pc, pc, pd * pd)
         n_used += (_used(model, a) + _used(model, b)) + (_used(model, c) + _used(model, d))
-    return squares, n_used
+    for place in range(0, model.pitch, LANES):
+        _add_rows(model.gradient, place, held, (pa, pb, pc, pd))
+    return squares, _counted(model, n_used)
 
 
 @inline
@@ -86,7 +128,7 @@ def survey(model: Model, packed: Pointer, count: int) -> tuple[Vector, Vector, V
         residual, length = summed(model, residual), summed(model, length)
         squares, noise = fma(residual, residual, squares), fma(residual * residual, length, noise)
         reach, n_used = where(length > reach, length, reach), n_used + _used(model, row)
-    return squares, noise, reach, n_used
+    return squares, noise, reach, _counted(model, n_used)
 
 
 @inline

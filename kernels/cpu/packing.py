@@ -27,7 +27,6 @@ from .simd import (
 )
 
 LANES = 8
-_LINE = 8  # elements that one prefetch is sure to bring
 
 
 class Units(NamedTuple):
@@ -89,15 +88,23 @@ def _in_units(value: Vector, place: int, units: Units) -> Vector:
 
 @inline
 def pack_along(reader: Reader, span: Span, row: int, root: float, units: Units, target: Pointer) -> None:
-    """Pack one row, given the root of its scaled weight. Its padding is left as it is."""
+    """Pack one row, given the root of its scaled weight."""
     keep_loops()
     zero, d = splat(0.0, LANES), reader.n_features
     source, gaps = advance(span.x, row * reader.x_row), zero != zero
     whole = d - d % LANES if reader.x_column == 1 else 0
-    for j in range(0, whole, LANES):
-        values = load(source, j, zero)
-        gaps |= values != values
-        store(target, j, _in_units(values, j, units) * root)
+    store(target, (d + 1) & -LANES, zero)  # the padding
+    if root == 1 and not units.scaled:  # a copy, with no detour through float64
+        like = splat(target[d + 1], LANES)
+        for j in range(0, whole, LANES):
+            copied = load(source, j, like)
+            gaps |= copied != copied
+            store(target, j, copied)
+    else:
+        for j in range(0, whole, LANES):
+            values = load(source, j, zero)
+            gaps |= values != values
+            store(target, j, _in_units(values, j, units) * root)
     value = span.y[row * reader.y_row]
     used = (root > 0) & (value == value) & ~any_lane(gaps)
     target[d], target[d + 1] = root, (value - units.centre[d + 1]) * units.scale[d + 1] * root
@@ -116,6 +123,9 @@ def prefetch_row(reader: Reader, span: Span, row: int) -> None:
     prefetch(span.y, row * reader.y_row)
     if reader.weights:
         prefetch(span.weights, row * reader.weight_row)
-    step = _LINE if reader.x_column == 1 else 1
-    for j in range(reader.n_features - 1, -step, -step):
-        prefetch(span.x, row * reader.x_row + max(j, 0) * reader.x_column)
+    line = 8 if address_of(advance(pointer(0, reader.x_like), 1)) == 8 else 16  # elements
+    x, column = advance(span.x, row * reader.x_row), reader.n_features - 1
+    while column > 0:  # a range would divide by its step
+        prefetch(x, column * reader.x_column)
+        column -= line if reader.x_column == 1 else 1
+    prefetch(x, 0)

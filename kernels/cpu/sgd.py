@@ -22,7 +22,6 @@ from .simd import (
     keep_loops,
     pointer,
     splat,
-    store,
 )
 
 _WIDEST_ACROSS = 12  # features
@@ -101,8 +100,6 @@ def _sgd(
         units, packed = prepare(d, job, items, model, terms), advance(vectors, _N_VECTORS * pitch)
         crew = Crew(slot, size, items, n_rows, d, units, packed, streamed, counting)
         if large is not None and along:
-            for t in range(CHUNK if streamed else n_rows):
-                store(packed, (t + 1) * pitch - LANES, model.zero)
             pack_chunk(large, crew, pitch, np.int64(0), np.int64(0), 0 if streamed else n_rows)
         else:
             pack_across(reader, items, n_rows, units, advance(items, LANES), packed)

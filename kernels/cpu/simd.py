@@ -260,6 +260,26 @@ def totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
 
 
 @intrinsic
+def spread_totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """The sums of four vectors of eight lanes, each in all the lanes of its own."""
+    result = types.UniTuple(a, 4)
+
+    def emit(e: _Emitter) -> Any:
+        def fold(left: Any, right: Any, low: Sequence[int], step: int) -> Any:
+            return e.builder.fadd(
+                e.shuffle(left, right, low), e.shuffle(left, right, [k ^ step for k in low])
+            )
+
+        ab, cd = (fold(e.values[k], e.values[k + 1], (0, 8, 1, 9, 4, 12, 5, 13), 2) for k in (0, 2))
+        halves = fold(ab, cd, (0, 1, 8, 9, 4, 5, 12, 13), 2)
+        whole = e.builder.fadd(halves, e.shuffle(halves, halves, (4, 5, 6, 7, 0, 1, 2, 3)))
+        spread = [e.shuffle(whole, whole, [k] * 4 + [k + 4] * 4) for k in range(4)]
+        return e.context.make_tuple(e.builder, result, spread)
+
+    return _emits(result(a, b, c, d), emit)
+
+
+@intrinsic
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
     """`a * b + c`, in one instruction where the processor has it."""
     return _emits(_vector_among(a, b, c)(a, b, c), lambda e: e.call("fmuladd"))
