@@ -114,6 +114,12 @@ def test_wide_rows_with_a_gap_in_one_tile(rng, d):
     assert_allclose(1 - fit.r2, fit.rss / (599 * np.delete(y, 300).var()), rtol=1e-10)
 
 
+def test_many_problems_of_middling_width(compiled_target, rng):
+    X, y = problems(rng, (19,), 10, 24)
+    options = PLAIN | {"lr": 0.01}
+    assert_matches(sgd(compiled_target, X, y, **options)[18], X[18], y[18], **options)
+
+
 def test_offsets_with_an_empty_group(target, rng):
     X, y = problems(rng, (), 11, 1)
     fit = sgd(target, X, y, offsets=[0, 6, 6, 11], **PLAIN)

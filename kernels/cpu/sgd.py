@@ -25,6 +25,7 @@ from .simd import (
 )
 
 _WIDEST_ACROSS = 12  # features
+_WIDEST_IN_FULL_CREWS = 24  # where the lanes are sure to be filled
 _MOST_ACROSS = 1 << 22  # packed values; a larger item is packed along
 _MOST_ALONG = 1 << 22  # and one larger still is packed afresh for each chunk of a minibatch
 _N_VECTORS = 8  # packed rows of scratch, besides the data's
@@ -49,6 +50,7 @@ def _sgd(
     large: Reader | None,
     streaming: Reader | None,
     job: Job,
+    narrow: bool,
     first: int,
     last: int,
     space: int,
@@ -57,7 +59,7 @@ def _sgd(
     """`large` and `streaming` are `reader` if any item is packed along, or streamed. None compiles less."""
     keep_loops()
     d = reader.n_features
-    widest = (d + 2) * LANES if d <= _WIDEST_ACROSS else (d + 1 + LANES) // LANES * LANES
+    widest = (d + 2) * LANES if narrow else (d + 1 + LANES) // LANES * LANES
     items, counting = pointer(space, 0), pointer(space + 8 * _N_INTEGERS, np.int32(0))
     terms = pointer(space + 8 * _N_INTEGERS + 4 * CHUNK + 8 * LANES, 0.0)
     vectors = pointer(space + _fixed_bytes(widest), like)
@@ -71,7 +73,7 @@ def _sgd(
     slot = first
     while slot < last:
         size, n_rows = 1, _length(reader, _item(job, slot))
-        along = d > _WIDEST_ACROSS or n_rows * widest > _MOST_ACROSS
+        along = not narrow or n_rows * widest > _MOST_ACROSS
         while (
             not along
             and size < min(LANES, last - slot)
@@ -129,17 +131,29 @@ def sgd(rows: Rows, setting: Setting, runs: Runs, leg: Leg, epochs: Epochs) -> N
     )
     like = np.float64(0) if setting.dtype == torch.float64 else np.float32(0)
     pitch = -(-(d + 2) // LANES) * LANES
-    widest = (d + 2) * LANES if d <= _WIDEST_ACROSS else pitch
+    full_crews = rows.starts is None and rows.n_items >= 2 * LANES
+    narrow = d <= (_WIDEST_IN_FULL_CREWS if full_crews else _WIDEST_ACROSS)
+    widest = (d + 2) * LANES if narrow else pitch
     n_values = max(min(rows.longest * widest, _MOST_ALONG), CHUNK * pitch) + _N_VECTORS * widest
     n_bytes = _fixed_bytes.py_func(widest) + n_values * like.itemsize
     streaming = reader if rows.longest * pitch > _MOST_ALONG else None
     n_items = rows.n_items if leg.items is None else leg.items.shape[0]
-    large = reader if d > _WIDEST_ACROSS or rows.longest * widest > _MOST_ACROSS else None
+    large = reader if not narrow or rows.longest * widest > _MOST_ACROSS else None
     unit = LANES if rows.starts is None and large is None else 1  # dense items go to threads in whole crews
 
     def task(first: int, last: int) -> None:
         space = scratch(n_bytes // 8)
-        _sgd(reader, large, streaming, job, first * unit, min(last * unit, n_items), space.address, like)
+        _sgd(
+            reader,
+            large,
+            streaming,
+            job,
+            narrow,
+            first * unit,
+            min(last * unit, n_items),
+            space.address,
+            like,
+        )
 
     passes = 2 + job.n_rates * (leg.last - leg.first)
     cost = 300 + passes * (50 + rows.longest * (4 + (widest if unit > 1 else pitch) / 5))
