@@ -29,7 +29,7 @@ def allocate(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype = 
 class Sums(NamedTuple):
     """Weighted moments of the used rows, about a shift that keeps their digits."""
 
-    shift: Tensor  # (items, d + 1): from a kernel, the first used row, or zeros if there is none
+    shift: Tensor  # (items, d + 1): from a kernel, typically the first used row
     gram: Tensor  # (items, d + 2, d + 2), symmetric: the sum of w a a', with a = (1, row - shift)
     squares: Tensor  # (items, d + 1): gram's diagonal, or more after a merge; the scale of its error
     n_obs: Tensor  # (items,) int64

@@ -235,3 +235,32 @@ def test_other_dlpack_arrays_give_tensors(compiled_target):
 
     result = compiled_target.run(fit, Foreign(np.arange(3.0)[::-1]), Foreign(np.array([5.0, 3, 1])))
     torch.testing.assert_close(result.params, torch.tensor([1.0, 2], dtype=torch.float64))
+
+
+@pytest.mark.parametrize("n_features", [3, 9])
+def test_gaps_that_change_a_shared_design(compiled_target, rng, n_features):
+    X, y = rng.normal(size=(603, n_features)), rng.normal(size=(603, 130))
+    X[:, 1], X[5, 0] = np.arange(603) >= 600, 1e9
+    y[rng.uniform(size=y.shape) < np.linspace(0, 0.8, 130)] = np.nan
+    y[600:, 1], y[5, 2], y[:, 3], y[602, 4] = np.nan, np.nan, np.nan, np.inf
+    for design in (X, np.c_[X[:, 1:], rng.normal(size=603)]):
+        result = compiled_target.run(fit, design, y, axis=0)
+        own = compiled_target.run(fit, np.tile(design, (130, 1, 1)), y.T.copy())
+        assert result.status[[1, 3, 4]].tolist() == [
+            Status.RANK_DEFICIENT,
+            Status.TOO_FEW_ROWS,
+            Status.NONFINITE,
+        ]
+        for field in ("status", "n_obs", "params", "rss"):
+            assert_allclose(getattr(result, field), getattr(own, field), rtol=1e-9, atol=1e-12, err_msg=field)
+
+
+@pytest.mark.parametrize("n_features", [1, 2])
+@pytest.mark.parametrize("n_rows", [3, 256, 601])
+def test_strides_change_no_bit_on_the_cpu(rng, n_features, n_rows):
+    X, y = noisy_problems(rng, (5, n_rows), n_features)
+    y[1, 0] = X[2, -1, -1] = np.nan
+    packed = fit(X, y)
+    assert packed.backend == "cpu"
+    for design in (np.repeat(X, 3, -1)[..., ::3], X.mT.copy().mT):
+        assert_array_equal(fit(design, y).params, packed.params)

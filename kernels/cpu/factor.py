@@ -16,8 +16,8 @@ from ..rules import (
     SMALLEST_SQUARES,
     Status,
 )
+from .gram import SumsView
 from .launch import address, inline, kernel, scratch, spread
-from .moments import SumsView
 from .simd import (
     Mask,
     Pointer,

@@ -10,8 +10,9 @@ from torch import Tensor
 from ..records import allocate
 from ..rows import Rows
 from ..rules import FULL_LEVERAGE
+from .gram import Ahead, add_gram, gram_pitch, mirrored
 from .launch import address, inline, kernel, spread
-from .moments import Ahead, add_gram, gram_pitch, mirrored, moments_cost
+from .moments import moments_cost
 from .reader import (
     BLOCK,
     PITCH,

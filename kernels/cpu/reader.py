@@ -207,6 +207,14 @@ def _fetch(source: Pointer, rows: tuple[int, ...], stride: int, like: Vector) ->
 
 
 @inline
+def read_tail(source: Pointer, stride: int, row: int, stop: int) -> Vector:
+    """The last one to three rows of a column, straight into a vector, and then NaN."""
+    zero = splat(0.0, BLOCK)
+    values = _fetch(source, (row, min(row + 1, stop - 1), stop - 1, stop - 1), stride, zero)
+    return where(pack((0.0, 1.0, 2.0, 3.0), zero) < stop - row, values, math.nan)
+
+
+@inline
 def _copy_column(source: Pointer, stride: int, count: int, shift: float, target: Pointer) -> Mask:
     """Copy whole blocks of one column, less the shift. Like the next two, returns the lanes that met NaN."""
     keep_loops()

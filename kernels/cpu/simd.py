@@ -216,6 +216,19 @@ def converted(_: Any, vector: Any, like: Any) -> Any:
 
 
 @intrinsic
+def load_pairs(_: Any, source: Any, offset: Any, like: Any) -> Any:
+    """The two columns of consecutive pairs, as vectors of `like`'s type."""
+    result, count = types.UniTuple(like, 2), 2 * like.width
+
+    def emit(e: _Emitter) -> Any:
+        both = e.builder.load(e.elements(count), align=1)
+        columns = (e.convert(e.shuffle(both, both, range(k, count, 2)), like.dtype) for k in (0, 1))
+        return e.context.make_tuple(e.builder, result, list(columns))
+
+    return _emits(result(source, offset, like), emit)
+
+
+@intrinsic
 def pack(_: Any, scalars: Any, like: Any) -> Any:
     """A tuple of scalars as a vector of `like`'s type."""
     return _emits(
@@ -296,6 +309,15 @@ def where(_: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
     return _emits(
         result(mask, chosen, otherwise),
         lambda e: e.builder.select(e.values[0], e.vector(1, result), e.vector(2, result)),
+    )
+
+
+@intrinsic
+def lane_bits(_: Any, mask: Any) -> Any:
+    """The mask as a number, with bit k for lane k."""
+    bits = ir.IntType(mask.width)
+    return _emits(
+        types.int64(mask), lambda e: e.builder.zext(e.builder.bitcast(e.values[0], bits), ir.IntType(64))
     )
 
 

@@ -3,9 +3,9 @@
 from ..records import Rule, Solution
 from ..rows import Rows
 from .factor import Factoriser
+from .gram import sums_at, sums_values
 from .launch import scratch, spread
-from .moments import fill_sums, gram_pitch, moments_cost, sums_at, sums_values
-from .reader import PITCH, reader_of
+from .moments import Summer, moments_cost
 
 _SUMS_IN_CACHE = 1 << 18  # float64 values
 
@@ -13,14 +13,14 @@ _SUMS_IN_CACHE = 1 << 18  # float64 values
 def solve(rows: Rows, rule: Rule) -> Solution:
     """The same as `factor(moments(rows), rule)`."""
     n_items, n_features = rows.n_items, rows.n_features
-    reader, factoriser = reader_of(rows), Factoriser(n_items, n_features, rule)
+    summer, factoriser = Summer(rows), Factoriser(n_items, n_features, rule)
     item_values = sums_values(n_features)
-    work_values = max(gram_pitch(n_features) * PITCH, -(-factoriser.work_values // 8) * 8)
+    work_values = -(-max(summer.work_values, factoriser.work_values) // 8) * 8
 
     def task(first: int, last: int) -> None:
         space = scratch(work_values + (last - first) * item_values)
         sums = sums_at(space.address + 8 * work_values, last - first, n_features)
-        fill_sums(reader, first, last, sums, first, space.address)
+        summer.fill(sums, first, first, last, space.address)
         factoriser.fill(sums, first, first, last, space.address)
 
     most = max(1, _SUMS_IN_CACHE // item_values // 8) * 8

@@ -8,12 +8,43 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .launch import kernel
+from .launch import inline, kernel
 from .reader import BLOCK, Reader, locate
-from .simd import address_of, advance, keep_loops, load_transposed, pointer, prefetch, splat, store
+from .simd import (
+    Pointer,
+    Vector,
+    address_of,
+    advance,
+    keep_loops,
+    load_transposed,
+    pointer,
+    prefetch,
+    splat,
+    store,
+)
 
 _SIDE = 16  # items: a cache line of float32
 _VALUES_AT_ONCE = 1 << 18
+
+
+@inline
+def _transpose_run(
+    y: Pointer, stride: int, n_rows: int, n_items: int, like: Vector, target: Pointer, pitch: int
+) -> None:
+    """Whole blocks of rows and of neighbouring items, in squares of whole cache lines."""
+    keep_loops()
+    for top in range(0, n_rows, _SIDE):
+        for left in range(0, n_items, _SIDE):
+            for row in range(top, min(top + _SIDE, n_rows), BLOCK):
+                for ahead in range(row + _SIDE, row + _SIDE + BLOCK):
+                    prefetch(y, ahead * stride + left)
+                for item in range(left, min(left + _SIDE, n_items), BLOCK):
+                    a, b, c, d = load_transposed(y, row * stride + item, stride, like)
+                    place = advance(target, item * pitch + row)
+                    store(place, 0, a)
+                    store(place, pitch, b)
+                    store(place, 2 * pitch, c)
+                    store(place, 3 * pitch, d)
 
 
 @kernel
@@ -23,31 +54,15 @@ def _transpose(reader: Reader, first: int, last: int, out: int) -> None:
     item = first
     while item < last:
         y, target = locate(reader, item).y, advance(pointer(out, reader.y_like), (item - first) * n_rows)
-        side = 1
-        while side < min(_SIDE, last - item) and address_of(locate(reader, item + side).y) == address_of(
-            advance(y, side)
-        ):
-            side += 1
-        side = side - side % BLOCK if side >= BLOCK else 1
-        whole = n_rows - n_rows % BLOCK if side > 1 else 0
-        for row in range(0, whole, BLOCK):
-            for ahead in range(row + 4 * BLOCK, row + 5 * BLOCK):
-                prefetch(
-                    y,
-                    (ahead if ahead < n_rows else ahead - n_rows) * stride
-                    + _SIDE * (1 + (ahead >= n_rows))
-                    - 1,
-                )
-            for k in range(0, side, BLOCK):
-                a, b, c, d = load_transposed(y, row * stride + k, stride, like)
-                store(target, k * n_rows + row, a)
-                store(target, (k + 1) * n_rows + row, b)
-                store(target, (k + 2) * n_rows + row, c)
-                store(target, (k + 3) * n_rows + row, d)
-        for k in range(side):
-            for row in range(whole, n_rows):
+        run = 1
+        while item + run < last and address_of(locate(reader, item + run).y) == address_of(advance(y, run)):
+            run += 1
+        whole_rows, whole_items = n_rows - n_rows % BLOCK, run - run % BLOCK
+        _transpose_run(y, stride, whole_rows, whole_items, like, target, n_rows)
+        for k in range(run):
+            for row in range(whole_rows if k < whole_items else 0, n_rows):
                 target[k * n_rows + row] = y[row * stride + k]
-        item += side
+        item += run
 
 
 def with_targets_in_rows(reader: Reader, first: int, last: int) -> Iterator[tuple[Reader, int, int]]:

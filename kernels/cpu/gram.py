@@ -1,0 +1,139 @@
+"""Products of a tile's columns, and where an item's sums are kept."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..records import Sums
+from .launch import address, inline
+from .reader import BLOCK, PITCH, Reader, Span, is_poisoned
+from .simd import Pointer, Vector, advance, fma, keep_loops, load, pointer, prefetch, splat, store, totals
+
+
+class SumsView(NamedTuple):
+    """`Sums` as addresses. Only the lower triangle of a gram counts, and its rows are `pitch` apart."""
+
+    shift: int
+    gram: int
+    squares: int
+    n_obs: int
+    poisoned: int
+    pitch: int
+
+    @staticmethod
+    def of(sums: Sums) -> "SumsView":
+        shift, gram, squares, n_obs, poisoned = map(address, sums)
+        return SumsView(shift, gram, squares, n_obs, poisoned, sums.gram.shape[-1])
+
+
+class Ahead(NamedTuple):
+    """The next tile's features. The products ask for them bit by bit, so that memory is never idle."""
+
+    bytes: Pointer
+    pace: int  # sixteenths of a byte, for each row of each block of products
+
+
+def gram_pitch(n_features: int) -> int:
+    return -(-(n_features + 2) // BLOCK) * BLOCK
+
+
+def sums_values(n_features: int) -> int:
+    """The float64 values that `sums_at` takes for each item."""
+    return gram_pitch(n_features) ** 2 + 2 * (n_features + 2)
+
+
+def sums_at(place: int, n_items: int, n_features: int) -> SumsView:
+    """Sums laid out in scratch memory, with grams padded to whole vectors."""
+    pitch, rows = gram_pitch(n_features), 8 * n_items * (n_features + 1)
+    shift = place + 8 * n_items * pitch * pitch
+    return SumsView(shift, place, shift + rows, shift + 2 * rows, shift + 2 * rows + 8 * n_items, pitch)
+
+
+@inline
+def _add(gram: Pointer, place: int, sums: Vector, fresh: bool) -> None:
+    store(gram, place, sums if fresh else sums + load(gram, place, sums))
+
+
+@inline
+def _add_diagonal_block(
+    columns: Pointer, count: int, gram: Pointer, pitch: int, fresh: bool, ahead: Ahead
+) -> None:
+    """Four columns against each other."""
+    keep_loops()
+    aa = ba = bb = ca = cb = cc = da = db = dc = dd = zero = splat(0.0, BLOCK)
+    for t in range(0, count, BLOCK):
+        prefetch(ahead.bytes, t * ahead.pace >> 4)
+        a, b = load(columns, t, zero), load(columns, PITCH + t, zero)
+        c, d = load(columns, 2 * PITCH + t, zero), load(columns, 3 * PITCH + t, zero)
+        aa, ba, bb, ca, cb = fma(a, a, aa), fma(b, a, ba), fma(b, b, bb), fma(c, a, ca), fma(c, b, cb)
+        cc, da, db, dc, dd = fma(c, c, cc), fma(d, a, da), fma(d, b, db), fma(d, c, dc), fma(d, d, dd)
+    _add(gram, 0, totals(aa, aa, aa, aa), fresh)
+    _add(gram, pitch, totals(ba, bb, ba, bb), fresh)
+    _add(gram, 2 * pitch, totals(ca, cb, cc, cc), fresh)
+    _add(gram, 3 * pitch, totals(da, db, dc, dd), fresh)
+
+
+@inline
+def _add_block(
+    pair: Pointer, columns: Pointer, count: int, gram: Pointer, pitch: int, fresh: bool, ahead: Ahead
+) -> None:
+    """Two columns against four earlier ones."""
+    keep_loops()
+    ua = ub = uc = ud = va = vb = vc = vd = zero = splat(0.0, BLOCK)
+    for t in range(0, count, BLOCK):
+        prefetch(ahead.bytes, t * ahead.pace >> 4)
+        u, v = load(pair, t, zero), load(pair, PITCH + t, zero)
+        a, b = load(columns, t, zero), load(columns, PITCH + t, zero)
+        c, d = load(columns, 2 * PITCH + t, zero), load(columns, 3 * PITCH + t, zero)
+        ua, ub, uc, ud = fma(u, a, ua), fma(u, b, ub), fma(u, c, uc), fma(u, d, ud)
+        va, vb, vc, vd = fma(v, a, va), fma(v, b, vb), fma(v, c, vc), fma(v, d, vd)
+    _add(gram, 0, totals(ua, ub, uc, ud), fresh)
+    _add(gram, pitch, totals(va, vb, vc, vd), fresh)
+
+
+@inline
+def add_gram(
+    tile: Pointer, count: int, width: int, gram: Pointer, pitch: int, fresh: bool, ahead: Ahead
+) -> None:
+    """Add the products of a tile's columns to the lower triangle of `gram`, or replace it if `fresh`."""
+    keep_loops()
+    share = count * ahead.pace >> 4
+    for j in range(0, width, BLOCK):
+        columns = advance(tile, j * PITCH)
+        _add_diagonal_block(columns, count, advance(gram, j * pitch + j), pitch, fresh, ahead)
+        ahead = Ahead(advance(ahead.bytes, share), ahead.pace)
+        for i in range(j + BLOCK, width, 2):
+            _add_block(
+                advance(tile, i * PITCH), columns, count, advance(gram, i * pitch + j), pitch, fresh, ahead
+            )
+            ahead = Ahead(advance(ahead.bytes, share), ahead.pace)
+
+
+@inline
+def places_of(sums: SumsView, slot: int, n_features: int) -> tuple[Pointer, Pointer]:
+    """One item's shift and gram."""
+    shift = advance(pointer(sums.shift, 0.0), slot * (n_features + 1))
+    return shift, advance(pointer(sums.gram, 0.0), slot * sums.pitch * sums.pitch)
+
+
+@inline
+def finish(reader: Reader, span: Span, sums: SumsView, slot: int, n_obs: int, space: Pointer) -> None:
+    """Fill in the rest of an item's sums once its gram is there. `space` is scratch for a row."""
+    keep_loops()
+    gram, columns = places_of(sums, slot, reader.n_features)[1], reader.n_features + 1
+    trace = gram[0]
+    for column in range(columns):
+        square = gram[(column + 1) * (sums.pitch + 1)]
+        pointer(sums.squares, 0.0)[slot * columns + column] = square
+        trace += square
+    pointer(sums.n_obs, 0)[slot] = n_obs
+    pointer(sums.poisoned, np.int8(0))[slot] = not trace < math.inf and is_poisoned(reader, span, space)
+
+
+def mirrored(gram: Tensor, width: int) -> Tensor:
+    """Padded lower triangles as symmetric (items, width, width)."""
+    lower = torch.ones(width, width, dtype=torch.bool, device=gram.device).tril_()
+    return torch.where(lower, gram[:, :width, :width], gram[:, :width, :width].mT).contiguous()
