@@ -1,5 +1,7 @@
 """Users' arrays as tensors, without a copy wherever torch can describe their memory."""
 
+import sys
+from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,6 +10,8 @@ import torch
 from torch import Tensor
 
 Array = Any  # a NumPy array, a tensor, a list, or anything NumPy or DLPack can read
+
+_SMALL_INTEGER = 1 << 16  # up to here, float32's rounding is far below the step between integers
 
 
 def gives_tensors(value: Array) -> bool:
@@ -40,6 +44,10 @@ def as_tensor(value: Array, name: str) -> Tensor:
         # torch aborts the process on a reversed DLPack array.
         reversed_axes = any(stride < 0 for stride in getattr(value, "strides", None) or ())
         tensor = torch.from_dlpack(value.copy() if reversed_axes else value)
+    elif (
+        type(value) in (np.ndarray, np.memmap) and value.dtype.kind == "V" and value.dtype.name == "bfloat16"
+    ):
+        return _share(value.view(np.int16)).view(torch.bfloat16)
     else:
         refuse_lazy(value, name)
         return _share(_as_numbers(value, name))
@@ -56,6 +64,34 @@ def result_dtype(value: Array, tensor: Tensor) -> torch.dtype:
     return torch.float32 if narrow and not isinstance(value, list | tuple) else torch.float64
 
 
+def _are_small_integers(columns: Iterable[np.ndarray]) -> bool:
+    return not any(
+        ((column > _SMALL_INTEGER) | (column < -_SMALL_INTEGER)).any()
+        or (column.dtype.kind == "f" and (np.trunc(column) != column)[column == column].any())
+        for column in columns
+    )
+
+
+def stays_float32(columns: Iterable[np.ndarray]) -> bool:
+    """Whether float32 columns have only small integers beside them.
+
+    The rank rule takes the rounding of every column from X's type, so widening would hide theirs.
+    """
+    columns = list(columns)
+    others = [column for column in columns if column.dtype != np.float32]
+    return 0 < len(others) < len(columns) and _are_small_integers(others)
+
+
+def narrowed_frame(value: Array, tensor: Tensor) -> Tensor:
+    """`tensor`, which is `as_tensor(value)`, in float32 if `value` is a frame that `stays_float32`."""
+    if tensor.dtype != torch.float64 or not hasattr(value, "columns"):
+        return tensor
+    types = value.dtypes if hasattr(value, "dtypes") else getattr(getattr(value, "schema", ()), "types", ())
+    wide = [str(dtype).lower() not in ("float32", "float", "float[pyarrow]") for dtype in types]
+    others = (column for column, is_wide in zip(tensor.numpy().T, wide, strict=False) if is_wide)
+    return tensor.float() if not all(wide) and _are_small_integers(others) else tensor
+
+
 def _as_numbers(value: Array, name: str) -> np.ndarray:
     try:
         # Only the masked constructor keeps the masks of a list of masked arrays.
@@ -66,8 +102,9 @@ def _as_numbers(value: Array, name: str) -> np.ndarray:
             "into one table and pass groups= or offsets=."
         ) from error
     if array.dtype == object and not any(isinstance(entry, str | bytes) for entry in array.flat):
-        if hasattr(value, "isna"):  # pandas' own missing value has no float
-            array = np.where(np.asarray(value.isna()), np.nan, array)
+        if pandas := sys.modules.get("pandas"):  # its own missing value has no float
+            array = array.copy()
+            array[pandas.isna(np.asarray(array))] = np.nan
         try:
             array = array.astype(np.float64)
         except (TypeError, ValueError) as error:

@@ -16,7 +16,7 @@ from .backends import CPU
 from .exact import fit
 from .groups import check_length
 from .joining import joined
-from .labels import as_column, check_shape
+from .labels import as_column, category_ranks, check_shape
 from .problems import check_table, from_offsets
 from .result import Fit
 from .shards import placed
@@ -63,8 +63,11 @@ def fit_blocks(function: Callable[..., Fit], options: dict[str, Any]) -> Fit:
 
 def _as_dask(value: Array, name: str) -> Any:
     if not is_lazy(value):
-        array = np.asarray(value) if name == "order" else _on_host(value, name)
+        array = np.asarray(category_ranks(value)) if name == "order" else _on_host(value, name)
         return da.from_array(array, chunks=-1, name=False)
+    if name == "order" and getattr(getattr(value, "dtype", None), "ordered", False):
+        codes = value.cat.as_known().cat.codes
+        value = codes.astype(np.float64).where(codes >= 0)
     array = (
         value.to_dask_array()
         if hasattr(value, "to_dask_array")

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from . import checks
-from .arrays import as_tensor
+from .arrays import as_tensor, stays_float32
 from .extras import require
+from .labels import category_ranks, is_period
 from .methods import fit_function
 from .tables import named_results, repeated
 
@@ -35,7 +36,8 @@ def fit_xarray(
         time_unit: For features that are times: "s", "m", "h", "D" or "Y" (365.25 days). Dates count
             from the earliest one.
         method: "exact", "sgd", "gd" or "rolling".
-        options: Those of the method's own function. `weights`, `order` and `ridge` may be DataArrays.
+        options: Those of the method's own function. `weights`, `order` and `ridge` may be DataArrays,
+            and the first two the names of coordinates.
 
     Returns:
         A Dataset over the other dimensions, with the variables of `Fit.to_frame`, and `time_unit`
@@ -96,14 +98,31 @@ def _features(xr: Any, y: Any, x: Any, dim: Hashable) -> dict[Hashable, Any]:
         )
     features = {}
     for name, feature in zip(names, given, strict=True):
-        if isinstance(feature, str):
-            if feature not in y.coords and feature not in y.dims:
-                raise ValueError(f"y has no coordinate {feature!r}. It has {list(y.coords)}.")
-            feature = y[feature]
-        features[name] = _along(xr, f"The feature {name!r}", feature, dim)
+        feature = _coordinate(y, feature) if isinstance(feature, str) else feature
+        features[name] = _without_periods(xr, _along(xr, f"The feature {name!r}", feature, dim))
         if dim not in features[name].dims:
             raise ValueError(f"The feature {name!r} has dimensions {feature.dims}, without {dim!r}.")
     return features
+
+
+def _coordinate(y: Any, name: str) -> Any:
+    if name not in y.coords and name not in y.dims:
+        raise ValueError(f"y has no coordinate {name!r}. It has {list(y.coords)}.")
+    return y[name]
+
+
+def _first_object(feature: Any) -> Any:
+    """The first entry that is not missing, if the entries are Python objects."""
+    entries = feature.values.flat if feature.dtype.kind == "O" else ()
+    return next((entry for entry in entries if entry is not None and str(entry) not in ("nan", "NaT")), None)
+
+
+def _without_periods(xr: Any, feature: Any) -> Any:
+    """pandas' periods as the dates on which they start."""
+    if not is_period(_first_object(feature)):
+        return feature
+    starts = require("pandas", "xarray").PeriodIndex(feature.values.ravel()).to_timestamp()
+    return xr.DataArray(starts.to_numpy().reshape(feature.shape), feature.coords, feature.dims)
 
 
 def _along(xr: Any, title: str, values: Any, dim: Hashable) -> Any:
@@ -116,10 +135,16 @@ def _along(xr: Any, title: str, values: Any, dim: Hashable) -> Any:
 
 def _labelled_options(xr: Any, options: dict[str, Any], y: Any, dim: Hashable) -> dict[str, Any]:
     """Take out of `options` those that vary from place to place."""
+    for key in ("weights", "order"):
+        if isinstance(options.get(key), str):
+            options[key] = _coordinate(y, options[key])
     labelled = {key: options.pop(key) for key in _LABELLED_OPTIONS if np.ndim(options.get(key, 0)) > 0}
     for key, values in labelled.items():
         if key != "ridge":
             array = _along(xr, key, values, dim)
+            if key == "order" and getattr(array.dtype, "ordered", False):
+                column = require("pandas", "xarray").Categorical(array.values, dtype=array.dtype)
+                array = xr.DataArray(category_ranks(column), array.coords, array.dims)
             labelled[key] = array if dim in array.dims else array.expand_dims({dim: y.sizes[dim]})
         elif dim in getattr(values, "dims", [dim]):
             raise TypeError(f"ridge must be a number, or a DataArray without the dimension {dim!r}.")
@@ -128,8 +153,22 @@ def _labelled_options(xr: Any, options: dict[str, Any], y: Any, dim: Hashable) -
 
 def _is_date(feature: Any) -> bool:
     """NumPy's dates, or objects such as those of a climate model's calendar."""
-    kind = feature.dtype.kind
-    return kind == "M" or (kind == "O" and feature.size > 0 and hasattr(feature.data.flat[0], "timetuple"))
+    return feature.dtype.kind == "M" or hasattr(_first_object(feature), "timetuple")
+
+
+def _earliest(features: list[Any]) -> Any:
+    """The first date that is not missing, or NaT."""
+    known = [(feature.data, feature.notnull().data) for feature in features]
+    firsts = [np.asarray(dates[present].min())[()] for dates, present in known if present.any()]
+    return min(firsts, default=np.datetime64("NaT", "s"))
+
+
+def _since(origin: Any, feature: Any) -> Any:
+    if feature.dtype != object:
+        return feature.copy(data=feature.data - origin)
+    present = feature.notnull()
+    elapsed = np.where(present, feature.values, origin) - origin
+    return feature.copy(data=np.where(present, elapsed.astype("m8[us]"), np.timedelta64("NaT", "us")))
 
 
 def _counted_in(
@@ -149,12 +188,11 @@ def _counted_in(
         raise ValueError("time_unit applies to dates and durations, and no feature holds any. Leave it out.")
     attrs, counted = {"time_unit": unit}, dict(features)
     if dates:
-        origin = min(features[name].min().values[()] for name in dates)
+        origin = _earliest([features[name] for name in dates])
         attrs["time_origin"] = str(origin)
-        counted |= {name: features[name].copy(data=features[name].data - origin) for name in dates}
+        counted |= {name: _since(origin, features[name]) for name in dates}
     for name in times:
-        elapsed = counted[name].astype("m8[us]") if counted[name].dtype == object else counted[name]
-        counted[name] = elapsed / np.timedelta64(_SECONDS[unit], "s")
+        counted[name] = counted[name] / np.timedelta64(_SECONDS[unit], "s")
     return counted, attrs
 
 
@@ -174,6 +212,9 @@ def _fit_block(
 ) -> dict[str, np.ndarray]:
     """Arrays have their rows last, and broadcast. The features come first, then the labelled options."""
     columns, extras = arrays[: len(names)], dict(zip(labelled, arrays[len(names) :], strict=True))
+    if stays_float32(columns) and np.result_type(*columns) == np.float64:  # y keeps the results wide
+        y = y.astype(np.float64, copy=False) if y.dtype.kind == "f" else y
+        columns = tuple(column.astype(np.float32, copy=False) for column in columns)
     shapes = [(*array.shape, 1) if key == "ridge" else array.shape for key, array in extras.items()]
     y = np.broadcast_to(y, np.broadcast_shapes(y.shape, *shapes, *(column.shape for column in columns)))
     if len(columns) > 1:

@@ -36,7 +36,7 @@ def headline(setup: "Setup", values: "Values") -> str:
         *(f"{status.name}={count:,}" for status, count in zip(Status, counts, strict=True) if count),
     ]
     if values.n_rows is not None:
-        parts.append(f"rows left out={int((values.n_rows - values.n_obs).sum()):,}")
+        parts.append(f"rows left out={int((values.n_rows - values.n_obs).sum()) + setup.n_unlabelled:,}")
     return f"Fit({', '.join(parts)})"
 
 

@@ -47,7 +47,7 @@ class Solved(NamedTuple):
 
 def solve_part(problems: Problems, method: Method, rows: Rows, items: slice, keep_factor: bool) -> Solution:
     """The solution of some `items` of `problems`, whose `rows` are resident or too large to be."""
-    rule = problems.rule
+    rule = problems.rule if method.repair else problems.rule._replace(repairing=False)
     if method.cov is not None or method.shortest or keep_factor:
         min_obs = rule.min_obs or int(method.shortest)
         rule = rule._replace(cov=method.cov is not None, keep_factor=True, min_obs=min_obs)

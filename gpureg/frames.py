@@ -18,7 +18,8 @@ from .tables import (
     Origin,
     as_frame,
     check_columns,
-    design,
+    column_names,
+    design_and_target,
     frame_with,
     labels_of,
     numbers,
@@ -74,7 +75,7 @@ def fit_frame(
         columns = [frame.columns.index(name) for name in model.by]
         keys = frame[:, columns][arrays["groups"].first_rows().numpy()]
     native = None if keys is None else as_frame(keys).to_native()
-    return _with_origin(result, Origin(model, str(frame.implementation), native))
+    return _with_origin(result, Origin(model, str(frame.implementation), native, named.get("order")))
 
 
 def _is_name(value: Any) -> bool:
@@ -82,9 +83,12 @@ def _is_name(value: Any) -> bool:
 
 
 def _names(role: str, names: Any) -> tuple[Hashable, ...]:
-    listed = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
+    is_single = isinstance(names, str) or type(names).__name__ in ("Series", "ChunkedArray")
+    listed = tuple(names) if isinstance(names, Iterable) and not is_single else (names,)
     if not all(isinstance(name, str | int | np.integer) for name in listed):
-        raise TypeError(f"{role} must name columns, not hold a {type(names).__name__}. Add it to the frame.")
+        raise TypeError(
+            f"{role} must name columns, not hold a {type(names).__name__}. Pass the column's name."
+        )
     return listed
 
 
@@ -99,9 +103,8 @@ def _model(y: Any, x: Any, by: Any) -> Model:
 
 def _arrays(frame: Frame, model: Model, named: dict[str, str]) -> dict[str, Any]:
     """The arguments of a fit function."""
-    y = numbers(frame, model.y)
     grouping = group_rows(labels_of(frame, model.by), len(frame), CPU) if model.by else None
-    X = design(frame, model.x, by_row=grouping is not None and grouping.index is not None)
+    X, y = design_and_target(frame, model, by_row=grouping is not None and grouping.index is not None)
     arrays = {"X": X, "y": y, "groups": grouping}
     if "weights" in named:
         arrays["weights"] = numbers(frame, named["weights"])
@@ -131,7 +134,9 @@ def _fit_dask_frame(
         raise ValueError(f"A Dask frame takes only method='exact'. For {method!r}, pass df.compute().")
     if options.pop("weights", None) is not None:
         raise TypeError("With a Dask frame, weights must be the name of a column.")
-    check_columns(list(df.columns), wanted)
+    check_columns(column_names(df), wanted)
+    if any(name not in df.columns for name in wanted):
+        df = df.reset_index()
     df = df[list(dict.fromkeys(wanted))]
     example = _partition_arrays(df._meta, model, named)
     shards = [dask.delayed(_partition_arrays)(part, model, named) for part in df.to_delayed()]

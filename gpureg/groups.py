@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .arrays import Array, gives_tensors
-from .labels import Coded, as_column, check_shape, encode, objects
+from .labels import Coded, as_column, check_shape, encode, is_period, objects
 
 _SAMPLED_LABELS = 64
 _UNSORTABLE = (torch.uint16, torch.uint32, torch.uint64, torch.complex64, torch.complex128)  # on a GPU
@@ -149,6 +149,17 @@ def find_groups(known: Array, wanted: Array) -> Tensor:
     return torch.from_numpy(_look_up(objects(known).tolist(), objects(wanted).tolist()))
 
 
+def position_of(known: Array, label: Any) -> int:
+    """The position of one label. Keys may come as a list, and a single key as a tuple of one."""
+    label = tuple(label) if isinstance(label, list) else label
+    position = int(find_groups(known, label[None] if isinstance(label, Tensor) else [label])[0])
+    if position >= 0:
+        return position
+    if isinstance(label, tuple) and len(label) == 1:
+        return position_of(known, label[0])
+    raise KeyError(f"No group has the label {label!r}. fit.groups lists them.")
+
+
 def _search(known: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         cast = wanted.astype(known.dtype)
@@ -166,7 +177,7 @@ def _look_up(known: list[Any], wanted: list[Any]) -> np.ndarray:
     missed = np.flatnonzero(found < 0)
     example = known[0]
     members = example if isinstance(example, tuple) else (example,)
-    if len(missed) and any(isinstance(member, _TIMES) for member in members):
+    if len(missed) and any(isinstance(member, _TIMES) or is_period(member) for member in members):
         positions = {_respelled(label, example): place for place, label in enumerate(known)}
         found[missed] = [positions.get(_respelled(wanted[place], example), -1) for place in missed]
     return found
@@ -176,6 +187,8 @@ def _respelled(label: Any, example: Any) -> Any:
     """`label` with one spelling for each instant, wherever `example` has a time."""
     if isinstance(example, tuple) and isinstance(label, tuple) and len(label) == len(example):
         return tuple(map(_respelled, label, example))
+    if is_period(example):
+        return str(label)
     if not isinstance(example, _TIMES) or np.isnat(time := _as_time(label)):
         return label
     return np.datetime_as_string(time, "ns")

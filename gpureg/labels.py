@@ -52,6 +52,27 @@ def _library(column: Any) -> str:
     return type(column).__module__.partition(".")[0]
 
 
+def is_period(value: Any) -> bool:
+    return _library(value) == "pandas" and type(value).__name__ == "Period"
+
+
+def category_ranks(column: Any) -> Any:
+    """An ordered categorical as each row's place among the categories, NaN if missing. Others pass."""
+    library = _library(column)
+    if library == "pandas" and hasattr(getattr(column, "dtype", None), "pyarrow_dtype"):
+        arrow = getattr(column, "array", column).__arrow_array__()
+        return category_ranks(arrow) if getattr(arrow.type, "ordered", False) else column
+    if library == "pandas" and getattr(getattr(column, "dtype", None), "ordered", False):
+        codes = getattr(column, "cat", column).codes
+        return np.where(codes < 0, np.nan, codes.astype(np.float64))
+    if library == "polars" and type(getattr(column, "dtype", None)).__name__ == "Enum":
+        return column.to_physical().cast(float).to_numpy()
+    if library == "pyarrow" and getattr(getattr(column, "type", None), "ordered", False):
+        whole = column.combine_chunks() if hasattr(column, "chunks") else column
+        return whole.indices.cast("float64").to_numpy(zero_copy_only=False)
+    return column
+
+
 def as_column(groups: Array) -> Any:
     """Labels as a 1-D NumPy array where that needs no work, or else as their library's own column."""
     refuse_lazy(groups, "groups")

@@ -1,7 +1,7 @@
 """`Moments`: what an exact fit needs of its rows, in a form that adds up over streams and shards."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,14 +21,6 @@ from .pickling import PickledByValue
 from .problems import Output, Problems, penalties_of, problems_of
 from .result import Fit, Setup, Values
 from .sums import merged, sums_bytes, sums_of
-
-
-class _CoefficientsRule(Rule):
-    """A near-perfect fit costs digits of `rss` alone, which is no reason to withhold its coefficients."""
-
-    @property
-    def rss_accurate(self) -> float:
-        return super().rss_accurate if self.cov else 0.0
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,6 +43,7 @@ class Moments(PickledByValue):
     _n_rows: Tensor  # (problems,) rows offered, used or not
     _eps: float  # of X's type
     _output: Output
+    _n_unlabelled: int
 
     @classmethod
     def of(
@@ -103,7 +96,7 @@ class Moments(PickledByValue):
         """
         if isinstance(cov, str) and cov.startswith("H"):
             raise ValueError(f"cov={cov!r} needs the rows. Pass cov='classical', or use gpureg.fit.")
-        rule = _CoefficientsRule(*self._rule(intercept, ridge, cov, min_obs))
+        rule = self._rule(intercept, ridge, cov, min_obs)._replace(repairing=False)
         check_cov(cov, None, rule.ridge, (None, "classical"))
         solution = kernels_for(self._n_rows.device).factor(self._sums, rule)
         return self._result(values_of(solution, rule, cov), rule.intercept, cov)
@@ -122,7 +115,8 @@ class Moments(PickledByValue):
     def _result(self, values: Values, intercept: bool, cov: str | None) -> Fit:
         group = None if self.groups is None else torch.arange(self.shape[0], device=self._n_rows.device)
         values = values._replace(n_rows=self._n_rows, group=group).reshaped(self.shape)
-        return Fit(values, Setup("exact", intercept, cov, self.backend, self._output, self.groups))
+        setup = Setup("exact", intercept, cov, self.backend, self._output, self.groups, self._n_unlabelled)
+        return Fit(values, setup)
 
     def __repr__(self) -> str:
         return (
@@ -137,7 +131,14 @@ def moments_of(problems: Problems) -> Moments:
     rows, backend = problems.rows, backend_name(problems.device)
     sums = map_items(rows, problems.device, job, item_bytes=sums_bytes(rows), streams_rows=True)
     return Moments(
-        problems.shape, problems.labels, backend, sums, rows.lengths(), problems.rule.eps, problems.output
+        problems.shape,
+        problems.labels,
+        backend,
+        sums,
+        rows.lengths(),
+        problems.rule.eps,
+        problems.output,
+        problems.n_unlabelled,
     )
 
 
@@ -156,7 +157,7 @@ def _check_alike(first: Moments, other: Moments) -> None:
         )
 
 
-def add_up(parts: Sequence[Moments]) -> Moments:
+def add_up(parts: Sequence[Moments], choose_eps: Callable[..., float] = max) -> Moments:
     """The moments of all the parts' rows, on the first one's device."""
     first, device = parts[0], parts[0]._n_rows.device
     for part in parts[1:]:
@@ -181,6 +182,7 @@ def add_up(parts: Sequence[Moments]) -> Moments:
         groups=labels,
         _sums=sums,
         _n_rows=n_rows,
-        _eps=max(part._eps for part in typed),
+        _eps=choose_eps(part._eps for part in typed),
+        _n_unlabelled=sum(part._n_unlabelled for part in parts),
         _output=typed[0]._output._replace(dtype=widest),
     )

@@ -10,6 +10,7 @@ from . import shapes
 from .arrays import Array
 from .groups import group_rows
 from .kernels.rows import Rows
+from .labels import category_ranks
 
 
 def _ranks(order: Array, device: torch.device) -> Tensor:
@@ -29,8 +30,9 @@ def _ranks(order: Array, device: torch.device) -> Tensor:
 
 def _checked_ranks(order: Array, rows: Rows, axis: int) -> Tensor:
     """The ranks with their rows last, and either one axis or as many as y."""
+    order = category_ranks(order)
     as_it_is = isinstance(order, Tensor) or len(getattr(order, "shape", ())) == 1
-    given = order if as_it_is else np.asanyarray(order)  # a column keeps its time zone or its categories
+    given = order if as_it_is else np.asanyarray(order)  # a column keeps its time zone
     sizes = list(given.shape)
     if len(sizes) > 1 and -len(sizes) <= axis < len(sizes):
         sizes.append(sizes.pop(axis))
@@ -58,6 +60,15 @@ def grouped_order(order: Array, rows: Rows, axis: int) -> Rows:
         return rows
     positions = keys.argsort()
     return rows._replace(index=positions if rows.index is None else rows.index[positions])
+
+
+def steps_along(order: Array, places: Tensor, series: Tensor) -> Tensor:
+    """How the rank of a column changes from row to row of each series, with rows sorted by `places`."""
+    grouping = group_rows(category_ranks(order), len(places), places.device)
+    ranks, rising = torch.full_like(places, -1), torch.repeat_interleave(grouping.offsets.diff())
+    ranks[slice(None) if grouping.index is None else grouping.index] = rising
+    rows = places.argsort()
+    return ranks[rows].diff()[(series[rows].diff() == 0) & (series[rows][1:] >= 0)]
 
 
 def with_order(rows: Rows, index: Tensor) -> Rows:

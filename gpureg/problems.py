@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import backends, checks, shapes
-from .arrays import Array, as_tensor, gives_tensors, result_dtype, unexpanded
+from .arrays import Array, as_tensor, gives_tensors, narrowed_frame, result_dtype, unexpanded
 from .groups import Grouping, group_rows
 from .kernels.records import Rule
 from .kernels.rows import Rows
@@ -30,6 +30,13 @@ class Output(NamedTuple):
             values = values.to(self.dtype)
         return values.numpy(force=True)[()] if self.device is None else values.to(self.device)
 
+    def beside(self, *inputs: Array) -> "Output":
+        """The form of results for new `inputs`: tensors on their device, if any of them gives tensors."""
+        for value in inputs:
+            if gives_tensors(value):
+                return Output(self.dtype, as_tensor(value, "X").device)
+        return self
+
 
 class Problems(NamedTuple):
     rows: Rows  # one item a problem, in the input's own types and place: see `parts`
@@ -45,6 +52,11 @@ class Problems(NamedTuple):
     @property
     def n_params(self) -> int:
         return self.rows.n_features + self.intercept
+
+    @property
+    def n_unlabelled(self) -> int:
+        """The rows of a table that are in no group."""
+        return 0 if self.rows.index is None else len(self.rows.y) - len(self.rows.index)
 
     @property
     def rule(self) -> Rule:
@@ -83,6 +95,8 @@ def problems_of(
         home = ridge.device
     kept, work = backends.place(home or backends.CPU, device)
     dtype = torch.promote_types(result_dtype(X, tensors["X"]), result_dtype(y, tensors["y"]))
+    if "X" not in homes:
+        tensors["X"] = narrowed_frame(X, tensors["X"])
     tensors = {name: tensor if tensor.device == kept else tensor.to(kept) for name, tensor in tensors.items()}
 
     sources = shapes.match(tensors["X"], tensors["y"], tensors.get("weights"), axis)

@@ -12,7 +12,7 @@ from . import checks, display, inference, prediction, tables
 from .arrays import Array
 from .backends import backend_name
 from .curves import Curves
-from .groups import find_groups
+from .groups import position_of
 from .kernels.rules import Status
 from .pickling import PickledByValue
 from .problems import Output, Problems
@@ -54,6 +54,7 @@ class Setup(NamedTuple):
     backend: str
     output: Output
     labels: Array | None = None  # of the groups
+    n_unlabelled: int = 0  # rows in no group; zero for a selection of the problems
     names: tuple[str, ...] | None = None  # of the features
     curves: Curves | None = None  # a history too large to lay out before it is asked for
     origin: tables.Origin | None = None  # of a fit made from a frame
@@ -91,7 +92,10 @@ class Fit(PickledByValue):
         if len(shape) != 1:
             values = values.reshaped(shape)
         backend = backend_name(problems.device)
-        return cls(values, Setup(method, problems.intercept, cov, backend, problems.output, problems.labels))
+        setup = Setup(
+            method, problems.intercept, cov, backend, problems.output, problems.labels, problems.n_unlabelled
+        )
+        return cls(values, setup)
 
     def _out(self, values: Tensor) -> Array:
         return self._setup.output.convert(values)
@@ -288,24 +292,26 @@ class Fit(PickledByValue):
     def _residuals(self, X: Array, y: Array | None, groups: Array | None, axis: int) -> Array:
         if torch.compiler.is_compiling() and (groups is not None or not are_tensors(X, y)):
             return between_graphs(Fit._residuals, self, X, y, groups, axis)
-        labels, dtype = self.groups, self._setup.output.dtype
+        labels, output = self.groups, self._setup.output.beside(X, y)
         params = prediction.full_params(self._values.params, self._values.status, self._setup.intercept)
         table = prediction.new_table(X, y, params, axis)
         if y is None:  # a prediction is the residual of a zero target under the opposite parameters
             params = -params
         if labels is None and groups is None:
-            return self._out(prediction.dense_residuals(table, params, dtype))
+            return output.convert(prediction.dense_residuals(table, params, output.dtype))
         if labels is None:
             raise ValueError("This fit has no groups. Leave out groups=.")
         if groups is None:
             raise ValueError(
                 "This fit is grouped. Pass groups=, one label for each row, or use fit.group(label)."
             )
-        return self._out(prediction.grouped_residuals(table, params, labels, groups, dtype))
+        return output.convert(prediction.grouped_residuals(table, params, labels, groups, output.dtype))
 
     def __getitem__(self, key: Any) -> "Fit":
         """Select problems, as NumPy would from an array of the batch's shape."""
         key = key if isinstance(key, tuple) else (key,)
+        if any(isinstance(part, str) for part in key):
+            raise TypeError("A fit is indexed by position. To select by label, use fit.group(label).")
         if any(isinstance(part, slice) and (part.step or 1) < 0 for part in key):  # torch cannot
             key = np.unravel_index(np.arange(math.prod(self.shape)).reshape(self.shape)[key], self.shape)
         key = tuple(
@@ -319,7 +325,9 @@ class Fit(PickledByValue):
             for field in self._values
         )
         return type(self)(
-            values, self._setup, None if self._sweep is None else self._sweep[(slice(None), *key)]
+            values,
+            self._setup._replace(n_unlabelled=0),
+            None if self._sweep is None else self._sweep[(slice(None), *key)],
         )
 
     def _pickled_state(self) -> dict[str, Any]:
@@ -343,10 +351,7 @@ class Fit(PickledByValue):
         labels = self.groups
         if labels is None:
             raise ValueError("This fit has no groups. Select a problem by position, as in fit[0].")
-        position = int(find_groups(labels, label[None] if isinstance(label, Tensor) else [label])[0])
-        if position < 0:
-            raise KeyError(f"No group has the label {label!r}. fit.groups lists them.")
-        return self[..., position]
+        return self[..., position_of(labels, label)]
 
     def to_frame(self, library: str | None = None) -> Any:
         """A frame with a row for each fit: its keys, parameters, errors, `r2`, `n_obs` and `status`.

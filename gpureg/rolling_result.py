@@ -7,14 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import checks, display, prediction, shapes, tables
-from .arrays import Array, unexpanded
-from .groups import find_groups
+from . import checks, display, ordering, prediction, shapes, tables
+from .arrays import Array, is_lazy, unexpanded
+from .groups import find_groups, position_of
 from .kernels.rows import Rows
 from .kernels.rules import Status
 from .result import Fit
 
 _GROUP_SHIFT = 32  # a row's place is `group << _GROUP_SHIFT`, plus its position in that group
+_FOR_NEW_ROWS = (
+    "For new rows, select one fit first, as in fit[..., row] or fit.group(label)[row]. The latest is at "
+    "row -1, or with order= at the row whose order is greatest."
+)
 
 
 def places_of(rows: Rows, index: Tensor | None) -> Tensor:
@@ -94,7 +98,7 @@ class RollingFit(Fit):
         `groups` is only checked against that.
         """
         if self._setup.origin and tables.is_frame(X):
-            return tables.frame_residuals(self, self._setup.origin, X, None, groups, lag=lag)
+            return self._of_frame(self._setup.origin, X, None, groups, lag)
         return self._paired(X, None, groups, -1, lag)
 
     def residuals(
@@ -103,8 +107,32 @@ class RollingFit(Fit):
         """(..., n): `y - predict(X, lag=lag)`, taken in float64. `axis` is the row axis of `y`."""
         y = tables.target_of(self, X, y)
         if self._setup.origin and tables.is_frame(X):
-            return tables.frame_residuals(self, self._setup.origin, X, y, groups, lag=lag)
+            return self._of_frame(self._setup.origin, X, y, groups, lag)
         return self._paired(X, y, groups, axis, lag)
+
+    def _of_frame(self, origin: tables.Origin, table: Any, y: Any, groups: Array | None, lag: int) -> Any:
+        if not is_lazy(table) and (len(table),) == self.shape and (sign := self._reordering(origin, table)):
+            raise ValueError(
+                f"The frame's {sign} shows that its rows are not in the order that was fitted, and a rolling "
+                "fit pairs each row with its own fit. Pass the rows in that order, or fit this frame."
+            )
+        return tables.frame_residuals(self, origin, table, y, groups, lag=lag)
+
+    def _reordering(self, origin: tables.Origin, table: Any) -> str | None:
+        """What shows, if anything does, that a frame's rows have moved since the fit."""
+        if origin.order is not None and origin.order in tables.column_names(table):
+            column = tables.frame_with(table, [origin.order]).get_column(origin.order).to_native()
+            steps = ordering.steps_along(column, self._places, self._label_positions)
+            if (steps < 0).any():
+                return f"column {origin.order!r}"
+            if steps.all():  # no ties, so the column settles it
+                return None
+        if origin.library == "pandas" and tables.as_frame(table).implementation.is_pandas():
+            assert self._values.row is not None
+            fitted, given = origin.keys.index[self._values.row.numpy(force=True)], table.index
+            if not given.equals(fitted) and given.nlevels == fitted.nlevels and given.isin(fitted).all():
+                return "index"
+        return None
 
     def _paired(self, X: Array, y: Array | None, groups: Array | None, axis: int, lag: int) -> Array:
         lag, values, first = checks.whole_number("lag", lag, 0), self._values, int(self._setup.intercept)
@@ -114,7 +142,7 @@ class RollingFit(Fit):
         if shape is None or table.x.shape[-2] != self.shape[-1]:
             raise ValueError(
                 f"X of shape {tuple(table.x.shape)} does not match the rolling fit's rows, {self.shape}. "
-                "For new rows, select one fit first, as in fit[..., -1].predict(X)."
+                + _FOR_NEW_ROWS
             )
         sources, known = _earlier(self._places, lag) if lag else (None, True)
 
@@ -129,7 +157,8 @@ class RollingFit(Fit):
             param = lagged(values.params[..., column + first]).nan_to_num(0.0, math.inf, -math.inf)
             predicted += param if column < 0 else param * table.x[..., column].detach()
         predicted.masked_fill_(~known, math.nan)
-        return self._out(predicted if y is None else predicted.neg_().add_(table.y.detach()))
+        output = self._setup.output.beside(X, y)
+        return output.convert(predicted if y is None else predicted.neg_().add_(table.y.detach()))
 
     def _labelled(self, groups: Array) -> Tensor:
         """Which rows have a known label. A known label that is not the row's own is an error."""
@@ -142,7 +171,7 @@ class RollingFit(Fit):
         if given.shape != own.shape[-1:] or ((given != own) & (given >= 0)).any():
             raise ValueError(
                 "groups differs from the labels that were fitted, and a rolling fit pairs each row with its "
-                "own fit. Pass the same rows in the same order, or use fit.group(label)[-1] for new rows."
+                f"own fit. Pass the same rows in the same order. {_FOR_NEW_ROWS}"
             )
         return given >= 0
 
@@ -158,9 +187,7 @@ class RollingFit(Fit):
         labels = self._setup.labels
         if labels is None:
             raise ValueError("This fit has no groups. Select a series by position, as in fit[0].")
-        position = int(find_groups(labels, label[None] if isinstance(label, Tensor) else [label])[0])
-        if position < 0:
-            raise KeyError(f"No group has the label {label!r}. fit.groups lists them.")
+        position = position_of(labels, label)
         members = self._places[(0,) * (len(self.shape) - 1)] >> _GROUP_SHIFT == position
         return RollingFit(self[..., members]._values, self._setup._replace(labels=None))
 

@@ -46,7 +46,8 @@ def _rows_last(name: str, values: Tensor, axis: int) -> Tensor:
 def _remedy(x: Tensor, y: Tensor, axis: int) -> str:
     n_rows = x.shape[-2]
     if x.shape == y.shape:
-        return "If X holds one feature for each problem, pass X[..., None]."
+        targets = " If each column of y is a target, pass axis=0." if x.ndim == 2 else ""
+        return f"If X holds one feature for each problem, pass X[..., None].{targets}"
     if y.shape[axis] != n_rows and n_rows in y.shape:
         if x.ndim > 2 and y.ndim == x.ndim and y.shape[-2] == n_rows:
             return f"For several targets for each design, pass X[..., None, :, :] and axis={y.ndim - 2}."

@@ -124,11 +124,13 @@ def fit_shards(
     given = {name: option.default for name, option in inspect.signature(fit).parameters.items()} | options
     cov, lags, shortest = given["cov"], given["lags"], given["singular"] == "min_norm"
     visitor = Visitor(given["nan_policy"], given["device"])
-    moments = _reduced(visitor.moments, shards, add_up)
+    # A frame's X counts as float32 only if every partition could hold it so.
+    moments = _reduced(visitor.moments, shards, functools.partial(add_up, choose_eps=min))
     spread = _Spread(shards, visitor, moments.groups, moments._sums)
     if shape is not None:
         moments = replace(moments, shape=shape, groups=None)
     rule = moments._rule(given["intercept"], given["ridge"], cov, given["min_obs"])
+    rule = rule._replace(repairing=given["repair"])
     if shortest:
         rule = rule._replace(keep_factor=True, min_obs=rule.min_obs or 1)
     solution = kernels_for(CPU).factor(moments._sums, rule)

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import uuid
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 
 from . import checks
-from .arrays import Array, as_tensor, is_lazy
+from .arrays import Array, as_tensor, is_lazy, stays_float32
 from .display import param_names
 from .extras import require
 from .labels import as_column, combined, encode
@@ -38,6 +39,7 @@ class Origin(NamedTuple):
     model: Model
     library: str
     keys: Any  # a native frame of the `by` columns, a row for each group or rolling fit; or None
+    order: Hashable | None = None  # the column that ordered the rows
 
 
 def is_frame(value: Any) -> bool:
@@ -56,6 +58,14 @@ def as_frame(table: Any) -> Frame:
 
 def repeated(names: Sequence[Hashable]) -> list[Hashable]:
     return [name for name, count in Counter(names).items() if count > 1]
+
+
+def column_names(table: Any) -> list[Hashable]:
+    """With the named levels of a pandas or Dask index."""
+    if hasattr(table, "column_names") and not hasattr(table, "iloc"):
+        return list(table.column_names)
+    index = getattr(table._meta if is_lazy(table) else table, "index", None)
+    return [*table.columns, *(name for name in getattr(index, "names", ()) if name is not None)]
 
 
 def check_columns(columns: Sequence[Hashable], wanted: Sequence[Hashable]) -> None:
@@ -104,16 +114,30 @@ def _numbers(frame: Frame, name: Hashable) -> np.ndarray:
     return as_tensor(column.to_native() if dtype == nw.Object else column.to_numpy(), title).numpy()
 
 
-def design(frame: Frame, names: Sequence[Hashable], by_row: bool = False) -> np.ndarray:
-    """(N, d) floats, NaN for nulls. With `by_row` a row's values lie together, for reading out of order."""
+def design(frame: Frame, names: Sequence[Hashable]) -> np.ndarray:
+    """(N, d) floats, NaN for nulls."""
+    return _stacked([_numbers(frame, name) for name in names], len(frame))
+
+
+def design_and_target(frame: Frame, model: Model, by_row: bool) -> tuple[np.ndarray, np.ndarray]:
+    """X and y to fit. Where X `stays_float32`, y is widened, so that the results are still float64."""
+    y, columns = numbers(frame, model.y), [_numbers(frame, name) for name in model.x]
+    if stays_float32(columns):
+        if any(column.dtype.kind != "f" or column.itemsize > 4 for column in columns):
+            y = y.astype(np.float64, copy=False)
+        columns = [column.astype(np.float32, copy=False) for column in columns]
+    return _stacked(columns, len(frame), by_row), y
+
+
+def _stacked(columns: Sequence[np.ndarray], n_rows: int, by_row: bool = False) -> np.ndarray:
+    """With `by_row` a row's values lie together, for reading out of order."""
     from .kernels.cpu.labels import map_slices
 
-    columns = [_numbers(frame, name) for name in names]
     if len(columns) == 1 and columns[0].dtype.kind == "f":
         return columns[0][:, None]
     types = [column.dtype if column.dtype.kind == "f" else np.float64 for column in columns]
-    table = np.empty((len(frame), len(names)), np.result_type(np.float32, *types), "C" if by_row else "F")
-    step = max(_FEWEST_COPIED, _VALUES_IN_CACHE // (len(names) + 1)) if by_row else len(frame) + 1
+    table = np.empty((n_rows, len(columns)), np.result_type(np.float32, *types), "C" if by_row else "F")
+    step = max(_FEWEST_COPIED, _VALUES_IN_CACHE // (len(columns) + 1)) if by_row else n_rows + 1
 
     def fill(_: int, rows: slice) -> None:
         for first in range(rows.start, rows.stop, step):
@@ -121,7 +145,7 @@ def design(frame: Frame, names: Sequence[Hashable], by_row: bool = False) -> np.
             for number, column in enumerate(columns):
                 table[block, number] = column[block]
 
-    map_slices(fill, len(frame), len(frame))
+    map_slices(fill, n_rows, n_rows)
     return table
 
 
@@ -153,19 +177,23 @@ def frame_residuals(fit: "Fit", origin: Origin, table: Any, y: Any, groups: Arra
     named = [y] if y is not None and np.isscalar(y) else []
     title = "prediction" if y is None else "residual"
     if is_lazy(table):
-        check_columns(list(table.columns), [*origin.model.x, *by, *named])
+        check_columns(column_names(table), [*origin.model.x, *by, *named])
         if fit._setup.method == "rolling" or groups is not None or (y is not None and not named):
             raise TypeError("This call needs the whole frame at once. Pass frame.compute().")
-        return table.map_partitions(
-            lambda part: frame_residuals(fit, origin, part, y, None, **options),
-            meta=(title, np.asarray(fit.r2).dtype),
-        )
+
+        def of_partition(part: Any) -> Any:
+            return frame_residuals(fit, origin, part, y, None, **options)
+
+        token = uuid.uuid4().hex  # Dask would hash the fit's pickle, whose bytes vary
+        of_partition.__dask_tokenize__ = lambda: token  # type: ignore[attr-defined]
+        return table.map_partitions(of_partition, meta=(title, np.asarray(fit.r2).dtype))
     frame = frame_with(table, [*origin.model.x, *by, *named])
     X, groups = design(frame, origin.model.x), labels_of(frame, by) if by else groups
     y = numbers(frame, y) if named else y
     values = fit.predict(X, groups, **options) if y is None else fit.residuals(X, y, groups, **options)
     if values.ndim != 1:
         return values
+    values = _on_host(values)
     if frame.implementation.is_pandas():
         return nw.get_native_namespace(frame).Series(values, table.index, name=title, copy=False)
     return nw.new_series(title, values, backend=frame.implementation).to_native()

@@ -46,6 +46,7 @@ class Rule(NamedTuple):
     ridge: Tensor | None = None  # (items,)
     cov: bool = False  # standard errors will need more of rss's digits
     keep_factor: bool = False
+    repairing: bool = True  # otherwise rss's digits alone are no reason to withhold the coefficients
 
     @property
     def pivot_accurate(self) -> float:
@@ -53,7 +54,7 @@ class Rule(NamedTuple):
 
     @property
     def rss_accurate(self) -> float:
-        if not self.precise:
+        if not self.precise or not (self.repairing or self.cov):
             return 0.0
         return rules.RSS_ACCURATE_FLOAT64_COV if self.cov else rules.RSS_ACCURATE_FLOAT64
 
