@@ -99,7 +99,7 @@ def _features(xr: Any, y: Any, x: Any, dim: Hashable) -> dict[Hashable, Any]:
     features = {}
     for name, feature in zip(names, given, strict=True):
         feature = _coordinate(y, feature) if isinstance(feature, str) else feature
-        features[name] = _without_periods(xr, _along(xr, f"The feature {name!r}", feature, dim))
+        features[name] = _along(xr, f"The feature {name!r}", feature, dim)
         if dim not in features[name].dims:
             raise ValueError(f"The feature {name!r} has dimensions {feature.dims}, without {dim!r}.")
     return features
@@ -127,10 +127,10 @@ def _without_periods(xr: Any, feature: Any) -> Any:
 
 def _along(xr: Any, title: str, values: Any, dim: Hashable) -> Any:
     if isinstance(values, xr.DataArray):
-        return values
+        return _without_periods(xr, values)
     if np.ndim(values) != 1:
         raise TypeError(f"{title} must be a DataArray, or a 1-D array along {dim!r}.")
-    return xr.DataArray(getattr(values, "values", values), dims=[dim])
+    return _without_periods(xr, xr.DataArray(getattr(values, "values", values), dims=[dim]))
 
 
 def _labelled_options(xr: Any, options: dict[str, Any], y: Any, dim: Hashable) -> dict[str, Any]:

@@ -16,8 +16,8 @@ from .result import Fit
 
 _GROUP_SHIFT = 32  # a row's place is `group << _GROUP_SHIFT`, plus its position in that group
 _FOR_NEW_ROWS = (
-    "For new rows, select one fit first, as in fit[..., row] or fit.group(label)[row]. The latest is at "
-    "row -1, or with order= at the row whose order is greatest."
+    "For new rows, select one fit first. fit[..., -1] or fit.group(label)[-1] is that of the last input "
+    "row; with order=, the latest is instead at the row whose order is greatest."
 )
 
 

@@ -72,6 +72,7 @@ def test_float32_columns_keep_their_rounding_beside_small_integers(rng, kind):
     expected = np.insert(np.linalg.lstsq(np.c_[np.ones(50), a, df.flag], np.float64(y))[0], 2, np.nan)
     fits = [gpureg.fit_frame(convert(table), y="y", x=x) for convert in LIBRARIES]
     fits += [gpureg.fit_frame(dd.from_pandas(table, 2), y="y", x=x), gpureg.fit(df, y)]
+    fits += [gpureg.fit(pl.from_pandas(df), y)] if kind is not bool else []
     for fit in fits:
         assert fit.status == Status.RANK_DEFICIENT
         assert_allclose(fit.params, expected, rtol=1e-10)
@@ -88,9 +89,12 @@ def test_timestamps_keep_their_digits_beside_float32(rng):
         assert_allclose(fit.coef, [0, 2], atol=1e-9)
 
 
-def test_a_perfect_fit_needs_no_repair(target, df):
+def test_a_perfect_fit_needs_no_repair(target):
     fit = target.run(gpureg.fit, np.array([1.0, 2, 3]), np.array([2.0, 4, 6]), repair=False)
     assert_allclose(fit.params, [0, 2], atol=1e-12)
+
+
+def test_a_perfect_fit_of_partitions_needs_no_repair(df):
     assert gpureg.fit_frame(dd.from_pandas(df, 2), y="t", x="x", repair=False).ok
 
 
@@ -131,7 +135,13 @@ def test_missing_dates_are_left_out(form):
     assert_allclose([result.intercept, result.coef_time, result.n_obs], [1, 2, 3])
     rolling = gpureg.fit_xarray(y[1:], dim="time", time_unit="D", method="rolling", order="time")
     assert_allclose(rolling.coef_time, [np.nan, 2, 2])
-    for rows in (slice(0), slice(1)) if form == "dates" else ():
+
+
+def test_lazy_dates_and_no_dates():
+    y = xr.DataArray([9.0, 1, 3], {"time": pd.to_datetime([None, "2020-01-01", "2020-01-02"])})
+    dates = xr.DataArray(y.time.values, dims="time").chunk(2)
+    assert_allclose(gpureg.fit_xarray(y, dates, dim="time", time_unit="D").coef_x0, 2)
+    for rows in (slice(0), slice(1)):
         assert gpureg.fit_xarray(y[rows], dim="time", time_unit="D").status == Status.TOO_FEW_ROWS
 
 
