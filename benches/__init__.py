@@ -6,7 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 
-# Numba's cache misses edits to a helper in another file, and would time stale code. Tests use this key too.
+# Numba's cache misses edits to a helper in another file, so tests and timings key it on the sources.
 _sources = b"".join(
     path.read_bytes() for path in sorted((ROOT / "kernels").glob("**/*.py")) if "cuda" not in path.parts
 )

@@ -1,18 +1,18 @@
 """Millions of independent linear regressions at once, on a GPU or a CPU."""
 
 from . import plot
-from .cubes import fit_xarray
-from .exact import fit
+from .adapters.cubes import fit_xarray
+from .adapters.frames import fit_frame
+from .exact.api import fit
+from .exact.moments import Moments
 from .features import polynomial_features
-from .frames import fit_frame
-from .gd import fit_gd
+from .iterative.gd import fit_gd
+from .iterative.loss import loss_and_grad
+from .iterative.sgd import fit_sgd
 from .kernels.rules import Status
-from .loss import loss_and_grad
-from .moments import Moments
-from .result import Fit
-from .rolling import fit_rolling
-from .rolling_result import RollingFit
-from .sgd import fit_sgd
+from .results.fit import Fit
+from .rolling.api import fit_rolling
+from .rolling.result import RollingFit
 from .synthetic import make_regressions
 
 __all__ = [

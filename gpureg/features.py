@@ -6,8 +6,9 @@ from collections import Counter
 
 import torch
 
-from . import checks, shapes
-from .arrays import Array, as_tensor, gives_tensors, result_dtype
+from .core import checks
+from .core.arrays import Array, as_tensor, gives_tensors, result_dtype
+from .inputs import shapes
 from .kernels.rules import MAX_FEATURES
 
 

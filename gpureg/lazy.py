@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from .arrays import Array, is_lazy
-from .extras import require
-from .result import Fit
+from .core.arrays import Array, is_lazy
+from .core.extras import require
+from .results.fit import Fit
 
 
 def any_lazy(*values: Array) -> bool:
@@ -15,6 +15,6 @@ def any_lazy(*values: Array) -> bool:
 def fit_lazy(function: Callable[..., Fit], arguments: dict[str, Any]) -> Fit:
     """`function(**arguments)` on the current Dask scheduler."""
     require("dask.array", "dask")
-    from .blocks import fit_blocks
+    from .cluster.blocks import fit_blocks
 
     return fit_blocks(function, dict(arguments))

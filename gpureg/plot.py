@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from . import display, shapes
-from .arrays import Array, as_tensor
-from .extras import require
+from .core.arrays import Array, as_tensor
+from .core.extras import require
+from .inputs import shapes
 from .kernels.rules import Status
-from .result import Fit
+from .results import display
+from .results.fit import Fit
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

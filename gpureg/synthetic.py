@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from . import checks, shapes
-from .arrays import Array, as_tensor
+from .core import checks
+from .core.arrays import Array, as_tensor
+from .inputs import shapes
 
 _VALUES_AT_ONCE = 1 << 22
 

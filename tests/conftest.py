@@ -1,6 +1,5 @@
 """One suite, three targets: the CPU kernels, the Triton kernels under the interpreter, and CUDA."""
 
-import hashlib
 import importlib.util
 import os
 from dataclasses import dataclass
@@ -10,14 +9,10 @@ import numpy as np
 import pytest
 import torch
 
-ROOT = Path(__file__).parent.parent
+from benches import ROOT  # noqa: F401  (importing it also keys Numba's cache on the sources)
+
 HAS_GPU = torch.cuda.is_available()
 
-# Numba's cache misses edits to a helper in another file, so each state of the sources has its own.
-_sources = b"".join(
-    path.read_bytes() for path in sorted((ROOT / "kernels").glob("**/*.py")) if "cuda" not in path.parts
-)
-os.environ["NUMBA_CACHE_DIR"] = str(ROOT / ".numba_cache" / hashlib.sha256(_sources).hexdigest()[:16])
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -47,7 +42,7 @@ class Target:
 
 
 def _target(request, monkeypatch):
-    from gpureg import backends
+    from gpureg.core import backends
 
     if request.param == "interpreter":
         if importlib.util.find_spec("triton") is None:

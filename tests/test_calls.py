@@ -14,7 +14,8 @@ from conftest import ROOT
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import noisy_problems
 
-from gpureg import backends, fit
+from gpureg import fit
+from gpureg.core import backends
 
 X, Y = np.zeros((6, 2)), np.zeros(6)
 

@@ -15,7 +15,9 @@ from distributed import Client, LocalCluster
 from scipy.sparse import csr_array
 
 import gpureg
-from gpureg import Status, iterative, spanning
+from gpureg import Status
+from gpureg.cluster import spanning
+from gpureg.iterative import runs as iterative
 
 OPTIONS = [
     {},
@@ -218,7 +220,7 @@ def test_the_device_is_the_workers_own(client, batch):
     def pretend():
         import torch
 
-        from gpureg import backends
+        from gpureg.core import backends
 
         real = backends.requested_device
         backends.requested_device = lambda device: real("cpu") if device == "cuda:99" else real(device)

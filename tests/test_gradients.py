@@ -12,7 +12,10 @@ import torch
 from torch.autograd import forward_ad, grad, gradcheck
 
 import gpureg
-from gpureg import Status, backends, gradients, parts, pullback
+from gpureg import Status
+from gpureg.algebra import pullback
+from gpureg.core import backends, parts
+from gpureg.exact import gradients
 
 NAN, INF = float("nan"), float("inf")
 

@@ -9,7 +9,7 @@ from sklearn.preprocessing import PolynomialFeatures
 
 import gpureg
 from gpureg import synthetic
-from gpureg.extras import require
+from gpureg.core.extras import require
 
 
 def errors(X, y, params):

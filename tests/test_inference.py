@@ -6,8 +6,9 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from reference import noisy_problems
 
-from gpureg import fit, projection
-from gpureg.backends import kernels_for
+from gpureg import fit
+from gpureg.algebra import projection
+from gpureg.core.backends import kernels_for
 
 COVS = [
     ("classical", None),

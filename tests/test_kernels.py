@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpureg.backends import kernels_for
+from gpureg.core.backends import kernels_for
 from gpureg.kernels.records import Rule
 from gpureg.kernels.rows import Rows
 from gpureg.kernels.rules import Status

@@ -6,8 +6,9 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import least_squares, noisy_problems
 
-from gpureg import Status, fit, shared, solver
-from gpureg.backends import kernels_for
+from gpureg import Status, fit
+from gpureg.algebra import shared, solver
+from gpureg.core.backends import kernels_for
 
 
 def assert_each_problem(result, X, y, weights=1.0, ridge=0.0, intercept=True, every=1, rtol=1e-10):

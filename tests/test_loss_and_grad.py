@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from textbook import problems
 
 import gpureg
-from gpureg import backends
+from gpureg.core import backends
 
 
 def assert_matches_autograd(target, X, y, params, weights=None, intercept=True, rtol=1e-11):

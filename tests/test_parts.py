@@ -11,7 +11,8 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import noisy_problems
 
-from gpureg import Moments, fit, parts, staging
+from gpureg import Moments, fit
+from gpureg.core import parts, staging
 from gpureg.kernels import records
 
 PART_BYTES = 20_000

@@ -9,7 +9,7 @@ pytest.importorskip("triton")
 
 from test_kernels import check_moments, check_solution, make_rows
 
-from gpureg.backends import kernels_for
+from gpureg.core.backends import kernels_for
 from gpureg.kernels.cuda import plan
 from gpureg.kernels.cuda.launch import WARP, Gpu
 from gpureg.kernels.records import Rule

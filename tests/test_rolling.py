@@ -11,7 +11,9 @@ from statsmodels.regression.rolling import RollingOLS
 from test_reference_data import NIST_DIGITS, correct_digits
 
 import gpureg
-from gpureg import Status, backends, parts, sliding
+from gpureg import Status
+from gpureg.core import backends, parts
+from gpureg.rolling import sliding
 
 
 @pytest.fixture

@@ -11,7 +11,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from textbook import problems, row_order, textbook
 
 import gpureg
-from gpureg import Status, backends, iterative, parts, schedules
+from gpureg import Status
+from gpureg.core import backends, parts
+from gpureg.iterative import runs as iterative
+from gpureg.iterative import schedules
 from gpureg.kernels.rows import Rows
 
 PLAIN = {"lr": 0.05, "batch_size": 4, "epochs": 2}

@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import gpureg
-from gpureg import backends, gradients
+from gpureg.core import backends
+from gpureg.exact import gradients
 
 
 @pytest.fixture(autouse=True)

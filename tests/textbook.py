@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from gpureg.iterative import Rates
+from gpureg.iterative.runs import Rates
+from gpureg.iterative.schedules import Timetable
 from gpureg.kernels import permutation
-from gpureg.schedules import Timetable
 
 
 def row_order(n, seed, epoch):

@@ -1,0 +1,1 @@
+"""`fit_frame` and `fit_xarray`. They hold no numerics."""

@@ -1,0 +1,152 @@
+"""`fit_frame`: regressions on the columns of a data frame."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..core.arrays import is_lazy
+from ..core.backends import CPU
+from ..core.extras import require
+from ..inputs.groups import group_rows
+from ..results.fit import Fit
+from ..results.tables import (
+    Frame,
+    Model,
+    Origin,
+    as_frame,
+    check_columns,
+    column_names,
+    design_and_target,
+    frame_with,
+    labels_of,
+    numbers,
+    repeated,
+)
+from .methods import fit_function
+
+
+def fit_frame(
+    df: Any,
+    *,
+    y: str,
+    x: str | Sequence[str],
+    by: str | Sequence[str] | None = None,
+    method: str = "exact",
+    **options: Any,
+) -> Fit:
+    """Regress one column of a frame on others, once for each group.
+
+    Args:
+        df: A pandas, Polars, PyArrow or Dask frame of N rows. Nulls count as NaN.
+        y: The name of the target.
+        x: The names of the d features.
+        by: The names of the keys. Rows that lack a key are left out.
+        method: "exact", "sgd", "gd" or "rolling". A Dask frame takes only "exact".
+        options: Those of the method's own function. `weights` and `order` may be column names.
+
+    Returns:
+        A `Fit` whose `coef` is (G, d) in the order of the sorted keys, (d,) without `by`, or (N, d) if
+        rolling. Its `to_frame`, `predict` and `residuals` work in frames.
+
+    >>> import gpureg, pandas as pd
+    >>> df = pd.DataFrame({"shop": list("aabb"), "price": [1, 2, 1, 3], "sales": [9, 7, 4, 2]})
+    >>> gpureg.fit_frame(df, y="sales", x="price", by="shop").to_frame()
+      shop  intercept  coef_price   r2  n_obs  status
+    0    a       11.0        -2.0  1.0      2       0
+    1    b        5.0        -1.0  1.0      2       0
+    """
+    function, model = fit_function(method), _model(y, x, by)
+    for name in {"groups", "offsets", "axis"} & set(options):
+        raise TypeError(f"fit_frame takes no {name}=. Name the key columns with by=.")
+    named = {key: options.pop(key) for key in ("weights", "order") if _is_name(options.get(key))}
+    wanted = [model.y, *model.x, *model.by, *named.values()]
+    if is_lazy(df):
+        return _fit_dask_frame(df, model, method, wanted, named, options)
+    frame = frame_with(df, wanted)
+    arrays = _arrays(frame, model, named)
+    result, keys = function(**arrays, **options), None
+    if method == "rolling":
+        keys = frame[:, [frame.columns.index(name) for name in model.by]].clone() if model.by else None
+        keys = df.iloc[:, :0] if keys is None and frame.implementation.is_pandas() else keys
+        result._values = result._values._replace(row=torch.arange(len(frame), device=CPU))
+    elif model.by:
+        columns = [frame.columns.index(name) for name in model.by]
+        keys = frame[:, columns][arrays["groups"].first_rows().numpy()]
+    native = None if keys is None else as_frame(keys).to_native()
+    return _with_origin(result, Origin(model, str(frame.implementation), native, named.get("order")))
+
+
+def _is_name(value: Any) -> bool:
+    return isinstance(value, str)
+
+
+def _names(role: str, names: Any) -> tuple[Hashable, ...]:
+    is_single = isinstance(names, str) or type(names).__name__ in ("Series", "ChunkedArray")
+    listed = tuple(names) if isinstance(names, Iterable) and not is_single else (names,)
+    if not all(isinstance(name, str | int | np.integer) for name in listed):
+        raise TypeError(
+            f"{role} must name columns, not hold a {type(names).__name__}. Pass the column's name."
+        )
+    return listed
+
+
+def _model(y: Any, x: Any, by: Any) -> Model:
+    targets, features, keys = _names("y", y), _names("x", x), () if by is None else _names("by", by)
+    if len(targets) != 1:
+        raise ValueError(f"y must name one column, not {len(targets)}. Fit each target in its own call.")
+    if twice := repeated(targets + features) + repeated(keys):
+        raise ValueError(f"Column {twice[0]!r} is named twice. Name it once in y and x, and once in by.")
+    return Model(targets[0], features, keys)
+
+
+def _arrays(frame: Frame, model: Model, named: dict[str, str]) -> dict[str, Any]:
+    """The arguments of a fit function."""
+    grouping = group_rows(labels_of(frame, model.by), len(frame), CPU) if model.by else None
+    X, y = design_and_target(frame, model, by_row=grouping is not None and grouping.index is not None)
+    arrays = {"X": X, "y": y, "groups": grouping}
+    if "weights" in named:
+        arrays["weights"] = numbers(frame, named["weights"])
+    if "order" in named:
+        arrays["order"] = frame.get_column(named["order"]).to_native()
+    return arrays
+
+
+def _with_origin(result: Fit, origin: Origin) -> Fit:
+    for part in (result, result.sweep):
+        if part is not None:
+            part._setup = part._setup._replace(names=tuple(map(str, origin.model.x)), origin=origin)
+    return result
+
+
+def _partition_arrays(partition: Any, model: Model, named: dict[str, str]) -> dict[str, Any]:
+    return _arrays(as_frame(partition), model, named)
+
+
+def _fit_dask_frame(
+    df: Any, model: Model, method: str, wanted: list[Hashable], named: dict[str, str], options: dict[str, Any]
+) -> Fit:
+    from ..cluster.spanning import fit_shards
+
+    dask, pd = require("dask", "dask"), require("pandas", "dask")
+    if method != "exact":
+        raise ValueError(f"A Dask frame takes only method='exact'. For {method!r}, pass df.compute().")
+    if options.pop("weights", None) is not None:
+        raise TypeError("With a Dask frame, weights must be the name of a column.")
+    check_columns(column_names(df), wanted)
+    if any(name not in df.columns for name in wanted):
+        df = df.reset_index()
+    df = df[list(dict.fromkeys(wanted))]
+    example = _partition_arrays(df._meta, model, named)
+    shards = [dask.delayed(_partition_arrays)(part, model, named) for part in df.to_delayed()]
+    result = fit_shards(shards, example, options, None if model.by else ())
+    labels = [] if result.groups is None else result.groups
+    keys = pd.DataFrame(list(labels) if len(model.by) > 1 else labels, columns=list(model.by))
+    for name in model.by:
+        dtype = df.dtypes[name]
+        if isinstance(dtype, pd.DatetimeTZDtype):
+            keys[name] = pd.to_datetime(keys[name], utc=True)
+        unknown = isinstance(dtype, pd.CategoricalDtype) and not df[name].cat.known
+        keys[name] = keys[name].astype("category" if unknown else dtype)
+    return _with_origin(result, Origin(model, "pandas", keys if model.by else None))

@@ -1,0 +1,1 @@
+"""Moments, solutions, repair and covariances: written once in torch, on top of either back end."""

@@ -1,0 +1,82 @@
+"""One design for many targets: factor it once, then read each target once."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..core.backends import kernels_for
+from ..kernels import rules
+from ..kernels.records import Rule, Solution
+from ..kernels.rows import Rows
+from .projection import projected
+from .whitening import inverse_root, orthonormal_basis
+
+_FEWEST_VALUES = 1 << 20  # below this, factoring each problem is quicker than setting up
+_FEWEST_TARGETS = 32
+_LARGEST_DESIGN = 1 << 24
+
+
+def shared_design(rows: Rows, rule: Rule) -> Rows | None:
+    """The one design of dense `rows`, against a zero target, if it has one and it pays to use it."""
+    if rows.starts is not None or rows.problems is not None or rows.n_items < _FEWEST_TARGETS:
+        return None
+    design_size = rows.longest * (rows.n_features + 1)
+    if design_size > _LARGEST_DESIGN or design_size * rows.n_items < _FEWEST_VALUES:
+        return None
+    if any(x or (weights and rows.weights is not None) for _, x, _, weights in rows.levels()):
+        return None
+    if rule.ridge is not None and not bool((rule.ridge == rule.ridge[0]).all()):
+        return None
+    first = (0,) * (rows.y.ndim - 1)
+    weights = None if rows.weights is None else rows.weights[first]
+    return Rows(rows.x[first], rows.y.new_zeros(rows.longest), weights, rows.longest, rows.omit_nan)
+
+
+def solve_targets(rows: Rows, rule: Rule, design: Rows, solved: Solution) -> tuple[Solution, Tensor]:
+    """Solve every target from `solved`, the design's own solution with its factor.
+
+    Also returns the mask of the targets that need a fit of their own, for a gap or for accuracy.
+    """
+    centre, basis, pivots = solved.factor
+    kept, n_items = slice(0 if rule.intercept else 1, -1), rows.n_items
+    matrix = orthonormal_basis(solved)
+    constant = matrix[0, 0, 0].clone()
+    matrix[:, 0, 0] = 1.0  # so that the first column is the root of each weight
+    columns = torch.cat([block[0] for _, blocks in projected(design, centre, matrix) for block in blocks], 1)
+    roots = columns[0, : rows.longest].clone()
+    columns[0] *= constant
+    columns, root = columns[kept, : rows.longest], inverse_root(solved, rule.intercept)[0]
+
+    # The columns are orthonormal only as far as the factor is accurate; rss needs them exactly so.
+    slopes = root[:, int(rule.intercept) :]
+    overlap = columns @ columns.T + torch.diag((pivots[0, kept] == 0).double())
+    if rule.ridge is not None:
+        overlap += rule.ridge[0] * slopes @ slopes.T
+    lower = torch.linalg.cholesky_ex(overlap).L
+    columns, root = (torch.linalg.solve_triangular(lower, side, upper=False) for side in (columns, root))
+
+    sums = kernels_for(rows.device).cross(rows, columns.T.contiguous(), roots, rule.intercept)
+    shift, squares, products = sums[:, 0], sums[:, 1], sums[:, 2:]
+    params = products @ root.masked_fill(solved.params.isnan(), math.nan)
+    rss = squares - torch.linalg.vector_norm(products, dim=1).square_()
+    tss = squares
+    if rule.intercept:
+        params[:, 0] += shift
+        tss = squares - products[:, 0] ** 2
+    penalised = rss
+    if rule.ridge is not None:
+        rss = rss - rule.ridge * params[:, int(rule.intercept) :].square().sum(1)
+    rss = rss.clamp(min=0)
+    in_range = (squares > rules.SMALLEST_SQUARES) & (squares < rules.LARGEST_SQUARES)
+    accurate = in_range & (tss >= rules.PIVOT_USABLE * squares) & (rss >= rule.rss_accurate * squares)
+    status, n_obs, rank = (field.expand(n_items).clone() for field in solved[1:4])
+    solution = Solution(params, status, n_obs, rank, rss, 1 - rss / tss)
+    if rule.keep_factor:
+        centre, basis, pivots = (field.expand(n_items, *field.shape[1:]).clone() for field in solved.factor)
+        basis[:, -1, 0], basis[:, -1, -1], pivots[:, -1] = 0.0, 1.0, penalised.clamp(min=0)
+        basis[:, -1, 1:-1] = -params[:, int(rule.intercept) :].nan_to_num(0.0)
+        if rule.intercept:
+            centre[:, -1] = params[:, 0] - basis[:, -1, 1:-1] @ centre[0, :-1]
+        solution = solution._replace(centre=centre, basis=basis, pivots=pivots)
+    return solution, ~accurate

@@ -1,0 +1,188 @@
+"""Dask arrays as tasks: one for each block of whole problems, or shards where rows span blocks."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+import torch
+from dask.utils import format_bytes, parse_bytes
+
+from ..core.arrays import Array, as_tensor, is_lazy
+from ..core.backends import CPU
+from ..exact.api import fit
+from ..inputs import shapes
+from ..inputs.groups import check_length
+from ..inputs.labels import as_column, category_ranks, check_shape
+from ..inputs.problems import check_table, from_offsets
+from ..results.fit import Fit
+from .joining import joined
+from .shards import placed
+from .spanning import check_options, fit_shards
+
+_OWN_AXES = {"ridge": 0, "init": 1}  # options with an entry for each problem
+Place = tuple[slice, ...]  # in (*batch, n)
+
+
+def fit_blocks(function: Callable[..., Fit], options: dict[str, Any]) -> Fit:
+    """Call a fit function whose arguments, all in `options`, include Dask collections."""
+    groups, offsets = options.pop("groups"), options.pop("offsets")
+    given = {name: options.pop(name, None) for name in ("X", "y", "weights", "order")}
+    arrays = {name: _as_dask(value, name) for name, value in given.items() if value is not None}
+    arrays, shape = _aligned(arrays, options.pop("axis"))
+    options = {key: value.compute() if is_lazy(value) else value for key, value in options.items()}
+    grouped, batch = groups is not None or offsets is not None, shape[:-1]
+    if grouped:
+        check_table(arrays["X"].shape if not batch else (*shape, arrays["X"].shape[-1]), groups, offsets)
+    if is_lazy(groups):
+        arrays["groups"], groups = _as_dask(groups, "groups"), None
+        check_shape(arrays["groups"].shape)
+        check_length(len(arrays["groups"]), shape[-1])
+    elif groups is not None:
+        groups = as_column(groups)
+        check_length(len(groups), shape[-1])
+    elif offsets is not None:
+        offsets = from_offsets(dask.compute(offsets)[0], shape[-1], CPU).offsets.numpy()
+    example = {
+        name: np.empty((0, *arrays[name].shape[len(shape) :]), arrays[name].dtype) for name in ("X", "y")
+    }
+    arrays = _unified(arrays)
+    if function is fit and arrays["y"].numblocks[-1] > 1:
+        shards = [_shard(place, parts, batch, groups, offsets) for place, parts in _blocks(arrays)]
+        return fit_shards(shards, example, options, None if grouped else batch)
+    check_options(function, example, options)
+    if arrays["y"].numblocks[-1] > 1:
+        arrays = _with_whole_problems(arrays, function.__name__)
+    if not grouped:
+        return _fit_by_problem(function, arrays, batch, options)
+    ((_, parts),) = _blocks(arrays)
+    return _task(function, (), parts, {"groups": groups, "offsets": offsets} | options).compute()
+
+
+def _as_dask(value: Array, name: str) -> Any:
+    if not is_lazy(value):
+        array = np.asarray(category_ranks(value)) if name == "order" else _on_host(value, name)
+        return da.from_array(array, chunks=-1, name=False)
+    if name == "order" and getattr(getattr(value, "dtype", None), "ordered", False):
+        codes = value.cat.as_known().cat.codes
+        value = codes.astype(np.float64).where(codes >= 0)
+    array = (
+        value.to_dask_array()
+        if hasattr(value, "to_dask_array")
+        else da.asarray(getattr(value, "data", value))
+    )
+    if not isinstance(array._meta, np.ndarray):
+        raise TypeError(
+            f"The blocks of {name} are of type {type(array._meta).__name__}. Convert them to NumPy with "
+            "map_blocks, and pass device='cuda' to fit them on the workers' GPUs."
+        )
+    return array.copy().compute_chunk_sizes() if np.isnan(array.shape).any() else array
+
+
+def _on_host(value: Array, name: str) -> np.ndarray:
+    tensor = as_tensor(value, name)
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
+def _aligned(arrays: dict[str, Any], axis: int) -> tuple[dict[str, Any], tuple[int, ...]]:
+    """The arrays with their rows last (X: next to last) and all the batch's axes, and (*batch, n)."""
+    empty = {name: torch.empty(array.shape, device="meta") for name, array in arrays.items()}
+    design, targets, _ = shapes.align(empty["X"], empty["y"], empty.get("weights"), axis)
+    shape, x = tuple(targets.shape), arrays["X"] if arrays["X"].ndim > 1 else arrays["X"][:, None]
+    aligned = {"X": x[(None,) * (design.ndim - x.ndim)].rechunk({-1: -1})}
+    for name in (name for name in arrays if name != "X"):
+        array = arrays[name]
+        column = axis == -1 and shapes.is_column(empty[name], x)
+        if column and (name == "y" or array.ndim > len(shape)):
+            array = array[..., 0]
+        elif array.ndim > 1:
+            array = da.moveaxis(array, axis, -1)
+        if shapes.broadcast(array.shape, shape) != shape:
+            raise ValueError(f"{name} of shape {arrays[name].shape} does not broadcast like y.")
+        aligned[name] = array[(None,) * (len(shape) - array.ndim)]
+    aligned["y"] = da.broadcast_to(aligned["y"], shape)
+    return aligned, shape
+
+
+def _unified(arrays: dict[str, Any]) -> dict[str, Any]:
+    """The arrays cut at the same places along (*batch, n), except where they are broadcast."""
+    indexed = itertools.chain(*((array, tuple(range(array.ndim))) for array in arrays.values()))
+    return dict(zip(arrays, da.unify_chunks(*indexed, warn=False)[1], strict=True))
+
+
+def _with_whole_problems(arrays: dict[str, Any], function_name: str) -> dict[str, Any]:
+    *batch, n_rows = arrays["y"].shape
+    size, limit = 8 * n_rows * (arrays["X"].shape[-1] + 1), parse_bytes(dask.config.get("array.chunk-size"))
+    if size > limit:
+        raise ValueError(
+            f"{function_name} needs all {n_rows:,} rows in one block, and their {format_bytes(size)} exceed "
+            "Dask's array.chunk-size. Use gpureg.fit, which merges blocks, or rechunk the rows to -1."
+        )
+    cuts = da.core.normalize_chunks("auto", tuple(batch), limit // max(size, 1), "u1") if batch else ()
+    return {
+        name: array.rechunk({axis: cut for axis, cut in enumerate((*cuts, -1)) if array.shape[axis] > 1})
+        for name, array in arrays.items()
+    }
+
+
+def _blocks(arrays: dict[str, Any]) -> Iterator[tuple[Place, dict[str, Any]]]:
+    """Each block's place, and its part of each array; the blocks of one problem in the order of its rows."""
+    delayed = {name: array.to_delayed() for name, array in arrays.items()}
+    chunks = arrays["y"].chunks
+    for key, place in zip(np.ndindex(*map(len, chunks)), da.core.slices_from_chunks(chunks), strict=True):
+        parts = {
+            name: grid[tuple(k if size > 1 else 0 for k, size in zip((*key, 0), grid.shape, strict=False))]
+            for name, grid in delayed.items()
+        }
+        yield place, parts
+
+
+def _shard(place: Place, parts: dict[str, Any], batch: tuple[int, ...], groups: Any, offsets: Any) -> Any:
+    """One block as a shard, whose problems have labels that every block agrees on."""
+    *problems, rows = place
+    known: dict[str, Any] = {"start": tuple(axis.start for axis in place)}
+    if groups is not None:
+        known["groups"] = groups[rows]
+    elif offsets is not None:  # every group that meets the block, empty ones too
+        first = max(0, offsets.searchsorted(rows.start) - 1)
+        edges = offsets[first : offsets.searchsorted(rows.stop, "right") + 1]
+        known["offsets"] = edges.clip(rows.start, rows.stop) - rows.start
+        known["labels"] = np.arange(first, first + len(edges) - 1)
+    elif batch:
+        known["labels"] = np.ravel_multi_index(np.ogrid[tuple(problems)], batch).ravel()
+    return dask.delayed(dict)(dask.delayed(known, traverse=False), **parts)
+
+
+def _call(
+    function: Callable[..., Fit], start: tuple[int, ...], options: dict[str, Any], **arrays: Any
+) -> Fit:
+    try:
+        return function(**(options | arrays))
+    except ValueError as error:
+        raise placed(error, start) from error
+
+
+def _task(function: Callable[..., Fit], place: Place, parts: dict[str, Any], options: dict[str, Any]) -> Any:
+    start = tuple(axis.start for axis in place)
+    return dask.delayed(_call)(function, start, dask.delayed(options, traverse=False), **parts)
+
+
+def _fit_by_problem(
+    function: Callable[..., Fit], arrays: dict[str, Any], batch: tuple[int, ...], options: dict[str, Any]
+) -> Fit:
+    varying = {}
+    for name, n_axes in _OWN_AXES.items():
+        if np.ndim(options.get(name, 0)) > n_axes:
+            values = _on_host(options[name], name)
+            shape = batch + values.shape[values.ndim - n_axes :]
+            if shapes.broadcast(values.shape, shape) != shape:
+                raise ValueError(f"{name} has shape {values.shape}, which does not broadcast to {shape}.")
+            varying[name] = np.broadcast_to(values, shape)
+    places, tasks = [], []
+    for place, parts in _blocks(arrays):
+        own = {name: values[place[:-1]] for name, values in varying.items()}
+        places.append(place[:-1])
+        tasks.append(_task(function, place, parts, options | own))
+    return joined(dask.compute(*tasks), places, batch)

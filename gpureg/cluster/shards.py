@@ -1,0 +1,168 @@
+"""What a Dask worker does with a shard: some rows of problems whose other rows lie elsewhere.
+
+A shard is a dict of the arrays that `fit` takes. It may also hold `labels`, which name its problems
+when `groups` does not, and `start`, its place in the whole.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..algebra.covariance import robust_meat
+from ..algebra.repair import LocalPasses
+from ..algebra.sums import sums_bytes
+from ..core.arrays import Array
+from ..core.backends import CPU
+from ..core.parts import map_items, moved, taken
+from ..core.staging import alone
+from ..exact.moments import Moments, moments_of
+from ..inputs.groups import find_groups
+from ..inputs.problems import Problems, problems_of
+from ..kernels.records import Solution
+from ..kernels.rows import Rows
+
+Shard = dict[str, Any]
+
+
+class Tally(NamedTuple):
+    """A result for some of the problems that a visit asked about."""
+
+    positions: Tensor  # (items,), among those problems
+    values: Tensor  # (items, ...)
+
+
+class _Result(NamedTuple):
+    values: Tensor
+
+
+class _Basis(NamedTuple):
+    centre: Tensor
+    basis: Tensor
+
+
+def placed(error: ValueError, start: Sequence[int]) -> ValueError:
+    return ValueError(f"In the Dask block that starts at {tuple(start)}: {error}") if any(start) else error
+
+
+class Visitor(NamedTuple):
+    """Tasks on shards. `device` is resolved where a task runs."""
+
+    nan_policy: str
+    device: Any
+
+    def _open(self, shard: Shard) -> Problems:
+        arrays = {name: array for name, array in shard.items() if name not in ("labels", "start")}
+        try:
+            problems = problems_of(**arrays, nan_policy=self.nan_policy, device=self.device)
+        except ValueError as error:
+            raise placed(error, shard.get("start", ())) from error
+        labels: Array = shard.get(
+            "labels", np.zeros(1, np.int64) if problems.labels is None else problems.labels
+        )
+        return problems._replace(labels=labels, shape=(len(labels),))
+
+    def _select(self, shard: Shard, labels: Array) -> tuple[Problems, Tensor]:
+        """The shard's problems that are among `labels`, and their positions there."""
+        problems = self._open(shard)
+        positions = find_groups(labels, problems.labels)
+        items = (positions >= 0).nonzero()[:, 0]
+        chosen = problems._replace(rows=problems.rows.take(items), labels=problems.labels[items.numpy()])  # type: ignore[index]
+        return chosen, positions[items]
+
+    def moments(self, shard: Shard) -> Moments:
+        return moments_of(self._open(shard))
+
+    def extract(self, shard: Shard, labels: Array) -> Shard:
+        """A shard of just the rows of `labels`."""
+        problems, _ = self._select(shard, labels)
+        table = _table(problems.rows)
+        return _arrays(table, slice(None)) | {"offsets": _offsets(table), "labels": problems.labels}
+
+    def peak(self, shard: Shard, labels: Array) -> Tally:
+        problems, positions = self._select(shard, labels)
+        return Tally(positions, _run(problems, lambda rows, _: LocalPasses(rows, problems.device).peak()))
+
+    def gram(self, shard: Shard, labels: Array, centre: Tensor, basis: Tensor) -> Tally:
+        problems, positions = self._select(shard, labels)
+
+        def job(rows: Rows, items: slice) -> Tensor:
+            own = moved(taken(_Basis(centre, basis), positions[items]), rows.device)
+            return LocalPasses(rows, problems.device).gram(*own)
+
+        return Tally(positions, _run(problems, job))
+
+    def meat(self, shard: Shard, labels: Array, solution: Solution, *settings: Any) -> Tally:
+        """`robust_meat` of the shard's rows, which `settings` completes."""
+        return _meat(*self._select(shard, labels), solution, *settings)
+
+    def trim(self, shard: Shard, labels: Array, solution: Solution, intercept: bool, lags: int) -> "Trimmed":
+        """Cut each problem to its first and last `lags` used rows, and find the HAC meat that this loses.
+
+        The rows cut are too far from any other shard's to be correlated with them.
+        """
+        problems, positions = self._select(shard, labels)
+        table = _table(problems.rows)
+        used = ~(table.x.isnan().any(1) | table.y.isnan())
+        if table.weights is not None:
+            used &= table.weights.double() > 0
+        owners, edges = torch.repeat_interleave(table.lengths()), torch.from_numpy(_offsets(table))
+        running = torch.nn.functional.pad(used.cumsum(0), (1, 0))
+        before, after = running[:-1] - running[edges[owners]], running[edges[owners + 1]] - running[1:]
+        kept = used & (torch.minimum(before, after) < lags)
+        ends = _arrays(table, kept) | {"groups": problems.labels[owners[kept].numpy()]}  # type: ignore[index]
+        cut = (running[edges].diff() > 2 * lags).nonzero()[:, 0]
+        long = problems._replace(rows=problems.rows.take(cut))
+        whole = _meat(long, positions[cut], solution, intercept, "HAC", lags)
+        retained, _ = self._select(ends, problems.labels[cut.numpy()])  # type: ignore[index]
+        if lags:
+            whole.values.sub_(_meat(retained, positions[cut], solution, intercept, "HAC", lags).values)
+        return Trimmed(whole, ends)
+
+
+class Trimmed(NamedTuple):
+    lost: Tally
+    ends: Shard
+
+
+def _run(problems: Problems, job: Callable[[Rows, slice], Tensor]) -> Tensor:
+    rows, scratch = problems.rows, 5 * sums_bytes(problems.rows)
+    return map_items(
+        rows, problems.device, lambda *part: _Result(job(*part)), item_bytes=scratch, streams_rows=True
+    ).values
+
+
+def _meat(problems: Problems, positions: Tensor, solution: Solution, *settings: Any) -> Tally:
+    def job(rows: Rows, items: slice) -> Tensor:
+        return robust_meat(moved(taken(solution, positions[items]), rows.device), rows, *settings)
+
+    return Tally(positions, _run(problems, job))
+
+
+def _table(rows: Rows) -> Rows:
+    """The items' rows end to end."""
+    if rows.n_items:
+        return alone(rows)
+    x, y, weights = (None if part is None else part.new_empty(0) for part in rows[:3])
+    none = torch.empty(0, dtype=torch.int64, device=CPU)
+    return Rows(x.view(0, rows.n_features), y, weights, 0, starts=none, stops=none)  # type: ignore[union-attr,arg-type]
+
+
+def _offsets(table: Rows) -> np.ndarray:
+    return np.append(0, table.ranges()[1].numpy())
+
+
+def _arrays(table: Rows, rows: Tensor | slice) -> Shard:
+    named = zip(("X", "y", "weights"), table[:3], strict=True)
+    return {name: part[rows].numpy().copy() for name, part in named if part is not None}
+
+
+def combine(tallies: Sequence[Tally], how: str = "sum") -> Tally:
+    """Add up tallies, or with "amax" take their largest values."""
+    positions, places = torch.cat([tally.positions for tally in tallies]).unique(return_inverse=True)
+    values = torch.cat([tally.values for tally in tallies])
+    places = places.view(-1, *[1] * (values.ndim - 1)).expand_as(values)
+    total = values.new_zeros(len(positions), *values.shape[1:])
+    return Tally(positions, total.scatter_reduce_(0, places, values, how))

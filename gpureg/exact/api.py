@@ -1,0 +1,93 @@
+"""`fit`: exact least squares for every problem of a batch."""
+
+import torch
+
+from ..algebra.covariance import check_cov
+from ..core import checks
+from ..core.arrays import Array
+from ..core.operators import records_gradients
+from ..core.tracing import are_tensors, between_graphs
+from ..inputs.problems import problems_of
+from ..lazy import any_lazy, fit_lazy
+from ..results.fit import Fit
+from .gradients import solve_recorded
+from .values import Method, solve_problems
+
+
+def fit(
+    X: Array,
+    y: Array,
+    *,
+    cov: str | None = None,
+    lags: int | None = None,
+    singular: str = "drop",
+    repair: bool = True,
+    groups: Array | None = None,
+    offsets: Array | None = None,
+    axis: int = -1,
+    intercept: bool = True,
+    weights: Array | None = None,
+    ridge: float | Array = 0.0,
+    nan_policy: str = "omit",
+    min_obs: int | None = None,
+    device: str | torch.device | None = None,
+) -> Fit:
+    """Fit one linear regression for each leading index, or for each group, exactly.
+
+    Args:
+        X: (..., n, d), or (n,) for one feature.
+        y: (..., n). Its leading axes broadcast against those of X.
+        cov: "classical", "HC0" to "HC3" or "HAC", for standard errors as in statsmodels.
+        lags: The longest lag of "HAC".
+        singular: "drop" gives NaN for a column that earlier ones explain; "min_norm" gives the
+            shortest coefficients.
+        repair: Whether to solve ill-conditioned problems again. Without it they are
+            ILL_CONDITIONED, and a dense call never waits for the GPU.
+        groups: (N,) labels in any order, for a table of X (N, d) and y (N,).
+        offsets: (G + 1,) instead of labels: group g is rows `offsets[g]:offsets[g + 1]`.
+        axis: The row axis of `y` and `weights`.
+        intercept: Whether to fit one. It is never penalised.
+        weights: Broadcast like `y`. A row of weight zero is absent.
+        ridge: The penalty on `sum(coef**2)`: a number, or one for each problem.
+        nan_policy: "omit" leaves out rows with a NaN, "propagate" marks their problem NONFINITE, and
+            "raise" names the first.
+        min_obs: The fewest usable rows; by default the number of parameters, or 1 with `ridge` or
+            "min_norm".
+        device: "cuda" or "cpu" moves the work there in chunks. Results return to where X is.
+
+    Returns:
+        A `Fit` whose `coef` is (..., d), or (G, d) in the order of the sorted labels. Its `params`,
+        `predict` and `residuals` are differentiable in X, y, `weights` and `ridge`.
+
+    >>> import gpureg
+    >>> result = gpureg.fit([0, 1, 2], [[1, 3, 5], [5, 4, 3]])
+    >>> result.params.round(6).tolist()
+    [[1.0, 2.0], [5.0, -1.0]]
+    """
+    if torch.compiler.is_compiling():
+        if groups is not None or nan_policy == "raise" or not are_tensors(X, y, weights, offsets):
+            return between_graphs(fit, **locals())
+    elif any_lazy(X, y, weights, groups):
+        return fit_lazy(fit, locals())
+    compiling = torch.compiler.is_compiling()
+    checks.choice("singular", singular, ("drop", "min_norm"))
+    repair = checks.flag("repair", repair)
+    problems = problems_of(
+        X,
+        y,
+        groups=groups,
+        offsets=offsets,
+        axis=axis,
+        intercept=intercept,
+        weights=weights,
+        ridge=ridge,
+        nan_policy=nan_policy,
+        min_obs=min_obs,
+        device=device,
+        may_wait=not compiling and (repair or not (isinstance(ridge, torch.Tensor) and not ridge.is_cpu)),
+    )
+    check_cov(cov, lags, problems.ridge)
+    method = Method(cov, lags, singular == "min_norm", repair)
+    recorded = compiling or records_gradients(*problems.sources, problems.ridge)
+    solved = solve_recorded(problems, method) if recorded else solve_problems(problems, method)
+    return Fit.of(problems, solved.values(), "exact", cov)

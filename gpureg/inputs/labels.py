@@ -1,0 +1,260 @@
+"""A column of labels of any type, from any library, as integer codes."""
+
+import itertools
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..core.arrays import Array, gives_tensors, refuse_lazy
+
+_MOST_HASH_TABLES = 4  # each may hold every label, and one thread merges them
+
+
+class Coded(NamedTuple):
+    """Row i has label `labels[codes[i] - base]`, or none if its code is below `base`."""
+
+    codes: np.ndarray  # (N,) int64, contiguous
+    labels: np.ndarray  # sorted and distinct; some may have no rows
+    base: int = 0
+
+
+def objects(values: Any) -> np.ndarray:
+    """A 1-D array of Python objects, which keeps tuples whole and times as times."""
+    if not isinstance(values, np.ndarray):
+        return np.fromiter(values, object, len(values))
+    if values.dtype.kind in "Mm" and np.datetime_data(values.dtype)[0] in ("ns", "ps", "fs", "as"):
+        coarse = values.astype(f"{values.dtype.kind}8[us]")  # Python's times stop at microseconds
+        exact = (coarse == values) | np.isnat(values)
+        return np.where(exact, coarse.astype(object), objects(list(values)))
+    return values.astype(object)
+
+
+def _narrowed(values: Sequence[Any]) -> np.ndarray:
+    """Numbers and NumPy's times in a type of their own where that loses nothing, or else objects."""
+    kinds = set(map(type, values))
+    for family, codes in (
+        ((bool, np.bool_), "b"),
+        ((int, np.integer), "iu"),
+        ((float, np.floating), "f"),
+        (np.datetime64, "M"),
+    ):
+        if kinds and all(issubclass(kind, family) for kind in kinds):
+            array = np.array(list(values))
+            if array.dtype.kind in codes:
+                return array
+    return objects(values)
+
+
+def _library(column: Any) -> str:
+    return type(column).__module__.partition(".")[0]
+
+
+def is_period(value: Any) -> bool:
+    return _library(value) == "pandas" and type(value).__name__ == "Period"
+
+
+def category_ranks(column: Any) -> Any:
+    """An ordered categorical as each row's place among the categories, NaN if missing. Others pass."""
+    library = _library(column)
+    if library == "pandas" and hasattr(getattr(column, "dtype", None), "pyarrow_dtype"):
+        arrow = getattr(column, "array", column).__arrow_array__()
+        return category_ranks(arrow) if getattr(arrow.type, "ordered", False) else column
+    if library == "pandas" and getattr(getattr(column, "dtype", None), "ordered", False):
+        codes = getattr(column, "cat", column).codes
+        return np.where(codes < 0, np.nan, codes.astype(np.float64))
+    if library == "polars" and type(getattr(column, "dtype", None)).__name__ == "Enum":
+        return column.to_physical().cast(float).to_numpy()
+    if library == "pyarrow" and getattr(getattr(column, "type", None), "ordered", False):
+        whole = column.combine_chunks() if hasattr(column, "chunks") else column
+        return whole.indices.cast("float64").to_numpy(zero_copy_only=False)
+    return column
+
+
+def as_column(groups: Array) -> Any:
+    """Labels as a 1-D NumPy array where that needs no work, or else as their library's own column."""
+    refuse_lazy(groups, "groups")
+    if isinstance(groups, list | tuple | range):
+        if len(groups) and isinstance(groups[0], torch.Tensor):
+            groups = [torch.as_tensor(label).tolist() for label in groups]
+        return _narrowed(groups)
+    if gives_tensors(groups):
+        tensor = groups if isinstance(groups, torch.Tensor) else torch.from_dlpack(groups)
+        groups = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+    library = _library(groups)
+    if library not in ("pandas", "polars", "pyarrow"):
+        groups = np.asanyarray(groups)
+    check_shape(getattr(groups, "shape", (0,)))
+    if library == "pandas" and isinstance(groups.dtype, np.dtype):
+        return np.asarray(groups)
+    if library == "polars" and str(groups.dtype) in ("Int32", "Int64") and not groups.null_count():
+        return groups.to_numpy()
+    if library == "pyarrow" and str(groups.type).startswith(("int", "uint")) and not groups.null_count:
+        return groups.to_numpy()
+    return groups
+
+
+def check_shape(shape: Sequence[int]) -> None:
+    if len(shape) != 1:
+        raise ValueError(
+            f"groups has shape {tuple(shape)}, but must hold one label for each row: shape (N,). "
+            "For several keys, pass a list of tuples, or use fit_frame with by=[...]."
+        )
+
+
+def encode(column: Any) -> Coded:
+    """Codes for a result of `as_column`. NaN, NaT, None, NA, null and masked labels are missing."""
+    library = _library(column)
+    if library == "pandas":
+        if column.dtype.name in ("str", "string") and column.dtype.storage == "pyarrow":
+            return _encode_arrow(getattr(column, "array", column).__arrow_array__())
+        codes, distinct = column.factorize()
+        if getattr(distinct.dtype, "tz", None) is not None:
+            distinct = distinct.tz_convert(None)
+        return _through(codes, encode(np.asarray(distinct)))
+    if library == "pyarrow":
+        return _encode_arrow(column)
+    if library == "polars":
+        return _encode_polars(column)
+    if column.dtype.names:
+        return combined([encode(column[name]) for name in column.dtype.names])
+    if np.ma.is_masked(column):
+        return _with_gaps(encode(column.compressed()), ~column.mask)
+    column = np.asarray(column)
+    if column.dtype.kind in "OT":
+        return _encode_objects(column.tolist())
+    if column.dtype.kind in "biu" and len(column):
+        low, high = int(column.min()), int(column.max())
+        if high - low <= len(column) and high < 2**63 - 1:
+            labels = np.arange(low, high + 1).astype(column.dtype.newbyteorder("="))
+            return Coded(np.require(column, np.int64, ["C", "A"]), labels, low)
+    return _encode_by_hashing(column)
+
+
+def _through(positions: np.ndarray, dictionary: Coded) -> Coded:
+    """The codes of rows that each hold a position in `dictionary`, or -1."""
+    return dictionary._replace(codes=np.append(dictionary.codes - dictionary.base, -1)[positions], base=0)
+
+
+def _with_gaps(coded: Coded, present: np.ndarray) -> Coded:
+    codes = np.full(len(present), -1, np.int64)
+    codes[present] = coded.codes - coded.base
+    return Coded(codes, coded.labels)
+
+
+def _examples(coded: Coded) -> np.ndarray:
+    """A row of each label, where every label has rows and every row a label."""
+    rows = np.empty(len(coded.labels), np.int64)
+    rows[coded.codes] = np.arange(len(coded.codes))
+    return rows
+
+
+def _encode_arrow(column: Any) -> Coded:
+    import pyarrow as pa
+
+    from ..kernels.cpu.labels import map_slices
+
+    if column.null_count == len(column):  # Arrow cannot make an empty dictionary of every type
+        return Coded(np.full(len(column), -1), np.empty(0, object))
+    parts = map_slices(lambda _, rows: column[rows].dictionary_encode(), len(column), _MOST_HASH_TABLES)
+    wide = pa.dictionary(pa.int32(), parts[0].type.value_type)  # the chunks' union may outgrow their codes
+    encoded = pa.concat_arrays(
+        [chunk.cast(wide) for part in parts for chunk in getattr(part, "chunks", [part])]
+    )
+    distinct = encoded.dictionary.to_numpy(zero_copy_only=False)
+    return _through(encoded.indices.cast("int64").fill_null(-1).to_numpy(), encode(distinct))
+
+
+def _encode_polars(column: Any) -> Coded:
+    import polars as pl
+
+    if column.dtype == pl.Struct:
+        return combined([encode(as_column(field)) for field in column.struct.unnest()])
+    if column.dtype in (pl.String, pl.Categorical, pl.Enum):
+        # Numbering Polars' hashes is twice as quick as its own search for distinct text.
+        hashed = _encode_by_hashing(column.hash().to_numpy())
+        distinct = column.gather(_examples(hashed))
+        if distinct.gather(hashed.codes).equals(column):  # no two labels share a hash
+            text = distinct.cast(pl.String)
+            ranks = text.rank("ordinal").cast(pl.Int64).fill_null(0).to_numpy() - 1
+            return Coded(ranks[hashed.codes], text.drop_nulls().sort().to_numpy())
+    if column.dtype == pl.Int128:
+        return _encode_objects(column.to_list())
+    if column.null_count():  # NumPy would turn integers into floats
+        return _with_gaps(encode(column.drop_nulls().to_numpy()), column.is_not_null().to_numpy())
+    return encode(column.to_numpy())
+
+
+def _encode_by_hashing(values: np.ndarray) -> Coded:
+    from ..kernels.cpu.labels import map_slices, number_distinct
+
+    kind, words = values.dtype.kind, max(1, -(-values.itemsize // 8))
+    padded: dict[str, Any] = {
+        "U": f"U{2 * words}",
+        "S": f"S{8 * words}",
+        "M": values.dtype,
+        "m": values.dtype,
+    }
+    wide = np.require(values, padded.get(kind, "i8" if kind == "b" else f"{kind}{8 * words}"), ["C", "A"])
+    codes = np.empty(len(values), np.int64)
+    found = map_slices(lambda _, rows: number_distinct(wide[rows], codes[rows]), len(wide), _MOST_HASH_TABLES)
+    distinct = np.concatenate(found).astype(values.dtype.newbyteorder("="))
+    present = distinct == distinct
+    labels, places = np.unique(distinct[present], return_inverse=True)
+    ranks = _with_gaps(Coded(places, labels), present).codes
+    tables = np.split(ranks, np.cumsum([len(part) for part in found[:-1]], dtype=np.int64))
+    map_slices(lambda k, rows: tables[k].take(codes[rows], None, codes[rows], "clip"), len(wide), len(found))
+    return Coded(codes, labels)
+
+
+def _is_missing(label: Any) -> bool:
+    if isinstance(label, tuple):
+        return any(map(_is_missing, label))
+    same = label == label  # pandas' NA gives itself
+    return label is None or not (isinstance(same, bool | np.bool_) and same)
+
+
+def _any_order(label: Any) -> tuple[Any, ...]:
+    """A sort key for labels that Python cannot compare: numbers first, then type by type."""
+    if isinstance(label, tuple):
+        return "tuple", tuple(map(_any_order, label))
+    return ("", label) if isinstance(label, Real) else (type(label).__name__, str(label))
+
+
+def _encode_objects(values: list[Any]) -> Coded:
+    first_rows: dict[Any, int] = {}
+    try:
+        codes = np.fromiter(map(first_rows.setdefault, values, itertools.count()), np.int64, len(values))
+    except TypeError as error:
+        raise TypeError(
+            f"groups must hold one hashable label for each row ({error}). For several keys, use tuples."
+        ) from error
+    labels = [label for label in first_rows if type(label) is str or not _is_missing(label)]
+    try:
+        labels.sort()
+    except TypeError:
+        labels.sort(key=_any_order)
+    ranks = np.full(len(values), -1, np.int64)
+    ranks[list(map(first_rows.__getitem__, labels))] = np.arange(len(labels))
+    return Coded(ranks[codes], _narrowed(labels))
+
+
+def combined(keys: Sequence[Coded]) -> Coded:
+    """Several keys as one, whose labels are tuples. A row that lacks any key has no label."""
+    present = np.logical_and.reduce([key.codes >= key.base for key in keys])
+    if not present.all():
+        return _with_gaps(combined([key._replace(codes=key.codes[present]) for key in keys]), present)
+    joint, size = np.zeros(len(present), np.int64), 1
+    for key in keys:
+        if size * len(key.labels) >= 2**63:
+            joint, distinct, _ = _encode_by_hashing(joint)
+            size = len(distinct)
+        joint *= len(key.labels)
+        joint += key.codes - key.base
+        size *= len(key.labels)
+    coded = _encode_by_hashing(joint)
+    examples = _examples(coded)
+    members = [objects(key.labels[key.codes[examples] - key.base]) for key in keys]
+    return Coded(coded.codes, objects(list(zip(*members, strict=True))))

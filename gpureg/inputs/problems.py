@@ -1,0 +1,223 @@
+"""`Problems`: a call's data and common options, validated once. Every layout becomes this."""
+
+import math
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..core import backends, checks
+from ..core.arrays import Array, as_tensor, gives_tensors, narrowed_frame, result_dtype, unexpanded
+from ..core.operators import Operator
+from ..kernels.records import Rule
+from ..kernels.rows import Rows
+from ..kernels.rules import FLOAT64_EPS
+from . import shapes
+from .groups import Grouping, group_rows
+
+_SCANNED_AT_ONCE = 1 << 26
+
+
+class Output(NamedTuple):
+    """The form in which results go back to the user."""
+
+    dtype: torch.dtype
+    device: torch.device | None  # None for NumPy
+
+    def convert(self, values: Tensor) -> Array:
+        """Floats take `dtype`. In NumPy, a result with no axes is a scalar."""
+        if values.is_floating_point():
+            values = values.to(self.dtype)
+        return values.numpy(force=True)[()] if self.device is None else values.to(self.device)
+
+    def beside(self, *inputs: Array) -> "Output":
+        """The form of results for new `inputs`: tensors on their device, if any of them gives tensors."""
+        for value in inputs:
+            if gives_tensors(value):
+                return Output(self.dtype, as_tensor(value, "X").device)
+        return self
+
+
+class Problems(NamedTuple):
+    rows: Rows  # one item a problem, in the input's own types and place: see `parts`
+    shape: tuple[int, ...]  # of the batch
+    labels: Array | None  # of the groups, sorted
+    intercept: bool
+    ridge: Tensor | None  # (problems,) float64, beside the rows
+    min_obs: int | None
+    output: Output
+    device: torch.device  # where the kernels run
+    sources: tuple[Any, ...] = ()  # the x, y and weights of `rows` before they were broadcast
+
+    @property
+    def n_params(self) -> int:
+        return self.rows.n_features + self.intercept
+
+    @property
+    def n_unlabelled(self) -> int:
+        """The rows of a table that are in no group."""
+        return 0 if self.rows.index is None else len(self.rows.y) - len(self.rows.index)
+
+    @property
+    def rule(self) -> Rule:
+        x = self.rows.x
+        eps = torch.finfo(x.dtype).eps if x.is_floating_point() else FLOAT64_EPS
+        return Rule(self.intercept, eps, self.output.dtype == torch.float64, self.min_obs or 0, self.ridge)
+
+
+def problems_of(
+    X: Array,
+    y: Array,
+    *,
+    groups: Array | None = None,
+    offsets: Array | None = None,
+    axis: int = -1,
+    intercept: bool = True,
+    weights: Array | None = None,
+    ridge: float | Array = 0.0,
+    nan_policy: str = "omit",
+    min_obs: int | None = None,
+    device: str | torch.device | None = None,
+    may_wait: bool = True,
+) -> Problems:
+    """Check the options that every fit takes. Without `may_wait`, a ridge tensor's values are not read."""
+    checks.choice("nan_policy", nan_policy, ("omit", "propagate", "raise"))
+    intercept = checks.flag("intercept", intercept)
+    min_obs = None if min_obs is None else max(1, checks.whole_number("min_obs", min_obs, 0))
+    given = {"X": X, "y": y} if weights is None else {"X": X, "y": y, "weights": weights}
+    tensors = {name: as_tensor(value, name) for name, value in given.items()}
+    homes = {name: tensors[name].device for name, value in given.items() if gives_tensors(value)}
+    if len(set(homes.values())) > 1:
+        places = ", ".join(f"{name} on {home}" for name, home in homes.items())
+        raise ValueError(f"The inputs are on different devices: {places}. Move them to one with .to().")
+    home = next(iter(homes.values()), None)
+    if home is None and isinstance(ridge, Tensor) and ridge.requires_grad:
+        home = ridge.device
+    kept, work = backends.place(home or backends.CPU, device)
+    dtype = torch.promote_types(result_dtype(X, tensors["X"]), result_dtype(y, tensors["y"]))
+    if "X" not in homes:
+        tensors["X"] = narrowed_frame(X, tensors["X"])
+    tensors = {name: tensor if tensor.device == kept else tensor.to(kept) for name, tensor in tensors.items()}
+
+    sources = shapes.match(tensors["X"], tensors["y"], tensors.get("weights"), axis)
+    x, targets, row_weights = shapes.expanded(*sources)
+    rows = Rows(x, targets, row_weights, x.shape[-2], omit_nan=nan_policy == "omit")
+    shape, labels = tuple(targets.shape[:-1]), None
+    if groups is not None or offsets is not None:
+        labels, rows = _grouped(rows, groups, offsets)
+        shape = (rows.lengths().shape[0],)
+    penalties = penalties_of(ridge, shape, kept, may_wait)
+    if nan_policy == "raise":
+        _refuse_nan(rows, tensors, axis)
+    return Problems(rows, shape, labels, intercept, penalties, min_obs, Output(dtype, home), work, sources)
+
+
+def check_table(shape: tuple[int, ...], groups: Array | None, offsets: Array | None) -> None:
+    """`shape` is that of X, broadcast against y."""
+    if groups is not None and offsets is not None:
+        raise ValueError("groups and offsets both describe the groups. Pass one of them.")
+    if len(shape) != 2:
+        raise ValueError(
+            f"Groups need one long table, X (N, d) and y (N,), but the inputs broadcast to "
+            f"{tuple(shape)} and {tuple(shape[:-1])}. Fit each target in its own call."
+        )
+
+
+def _grouped(table: Rows, groups: Array | None, offsets: Array | None) -> tuple[Array, Rows]:
+    check_table(table.x.shape, groups, offsets)
+    if groups is None:
+        grouping = from_offsets(offsets, table.longest, table.y.device)
+    else:
+        grouping = group_rows(groups, table.longest, table.y.device)
+    starts, stops = grouping.offsets[:-1], grouping.offsets[1:]
+    rows = table._replace(starts=starts, stops=stops, index=grouping.index)
+    if not torch.compiler.is_compiling():  # a compiled fit finds it when it runs
+        rows = rows._replace(longest=shapes.longest_group(starts, stops))
+    return grouping.labels, rows
+
+
+def from_offsets(offsets: Array, n_rows: int, device: torch.device) -> Grouping:
+    edges = as_tensor(offsets, "offsets")
+    if edges.is_floating_point() or edges.dtype == torch.bool:
+        raise TypeError(f"offsets must be integers, not {edges.dtype}. To group by labels, pass groups=.")
+    (edges,) = _CHECKED_OFFSETS([edges.to(device, torch.int64)], [n_rows], waits=True)
+    labels = torch.arange(len(edges) - 1, device=device)
+    return Grouping(labels if gives_tensors(offsets) else labels.numpy(force=True), edges, None)
+
+
+def _checked_offsets(edges: Tensor, settings: list[int]) -> tuple[Tensor]:
+    (n_rows,) = settings
+    if edges.ndim != 1 or not len(edges) or edges[0] != 0 or edges[-1] != n_rows or (edges.diff() < 0).any():
+        raise ValueError(
+            f"offsets must be one array that rises from 0 to the number of rows, {n_rows}: "
+            "group g is rows offsets[g]:offsets[g + 1]."
+        )
+    return (edges.clone(memory_format=torch.contiguous_format),)
+
+
+_CHECKED_OFFSETS = Operator(
+    "offsets", _checked_offsets, lambda edges, _: (edges.new_empty(edges.shape),), n_inputs=1
+)
+
+
+def penalties_of(ridge: Any, shape: tuple[int, ...], device: torch.device, may_wait: bool) -> Tensor | None:
+    if isinstance(ridge, float | int | Real):
+        penalty = checks.number("ridge", ridge, zero=True)
+        return (
+            torch.full((math.prod(shape),), penalty, dtype=torch.float64, device=device) if penalty else None
+        )
+    values = as_tensor(ridge, "ridge").to(device).to(torch.float64)
+    if shapes.broadcast(values.shape, shape) != shape:
+        raise ValueError(
+            f"ridge has shape {tuple(values.shape)}. Pass a number, or one for each problem: shape {shape}."
+        )
+    valid = (values >= 0) & (values < math.inf)
+    if not may_wait:
+        values = torch.where(valid, values, math.nan)  # which no kernel lets pass as OK
+    elif not valid.all():
+        raise ValueError(f"ridge must be at least 0 and finite, not {values[~valid].flatten()[0].item()}.")
+    elif not values.requires_grad and not values.any():
+        return None
+    return values.expand(shape).reshape(-1).contiguous()
+
+
+def _refuse_nan(rows: Rows, given: dict[str, Tensor], axis: int) -> None:
+    """Raise for the first NaN in a row that is present, naming its place in the user's own array."""
+    # A sum is NaN if any term is, and takes no memory.
+    if not any(unexpanded(tensor.detach()).sum().isnan() for tensor in given.values()):
+        return
+    n_rows = rows.y.shape[-1]
+    present = torch.ones(n_rows, dtype=torch.bool, device=rows.device)
+    if rows.index is not None:
+        present = torch.zeros_like(present).index_fill_(0, rows.index, True)
+    present = present.expand(rows.y.shape)
+    step = max(1, _SCANNED_AT_ONCE * len(rows.y) // max(rows.x.numel(), rows.y.numel(), 1))
+    for first in range(0, len(rows.y), step):
+        part = slice(first, first + step)
+        gaps = {"X": rows.x[part].isnan().any(-1), "y": rows.y[part].isnan()}
+        counted = present[part]
+        if rows.weights is not None:
+            gaps["weights"], counted = rows.weights[part].isnan(), counted & (rows.weights[part] != 0)
+        found = torch.stack(list(gaps.values()), -1) & counted[..., None]
+        if found.any():
+            *place, which = map(int, torch.unravel_index(found.flatten().byte().argmax(), found.shape))
+            place[0] += first
+            name = list(gaps)[which]
+            raise ValueError(
+                f"{name}{_own_place(name, given[name], place, rows, axis)} is NaN (row {place[-1]}), and "
+                "nan_policy='raise'. Fill it in, or pass nan_policy='omit' to leave such rows out."
+            )
+
+
+def _own_place(name: str, given: Tensor, place: list[int], rows: Rows, axis: int) -> list[int]:
+    """A place in the broadcast batch as an index into the array that the user passed."""
+    if name == "X":
+        column = int(rows.x[tuple(place)].isnan().byte().argmax())
+        place = place if given.ndim == 1 else [*place, column]
+    elif given.ndim > rows.y.ndim or (axis == -1 and given.ndim > 1 and given.shape[-1] < rows.y.shape[-1]):
+        place = [*place, 0]  # a column vector
+    place = place[len(place) - given.ndim :]
+    if name != "X" and given.ndim > 1:
+        place.insert(axis % given.ndim, place.pop())
+    return [min(index, size - 1) for index, size in zip(place, given.shape, strict=True)]

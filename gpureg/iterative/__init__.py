@@ -1,0 +1,1 @@
+"""`fit_sgd`, `fit_gd` and `loss_and_grad`."""

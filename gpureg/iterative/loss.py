@@ -1,0 +1,131 @@
+"""`loss_and_grad`: predictions, the squared loss and its gradient from one pass over the rows."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..core.arrays import Array, as_tensor, gives_tensors
+from ..core.backends import kernels_for
+from ..core.parts import map_rows
+from ..inputs import shapes
+from ..inputs.problems import Problems, problems_of
+from ..kernels import training
+from ..kernels.records import allocate
+from ..kernels.rows import Rows
+
+
+class LossAndGrad(NamedTuple):
+    prediction: Array  # (..., n)
+    loss: Array  # (...)
+    grad: Array  # (..., p), laid out like the parameters
+
+
+def loss_and_grad(
+    X: Array, y: Array, params: Array, *, intercept: bool = True, weights: Array | None = None
+) -> LossAndGrad:
+    """Evaluate linear models, for an optimiser of your own. The loss is `sum(w * r**2) / (2 * sum(w))`.
+
+    Rows with a NaN are left out. A problem with no rows left, an infinity or a negative weight gets NaN.
+
+    Args:
+        X: (..., n, d), or (n,) for one feature.
+        y: (..., n).
+        params: (..., p): the intercept, if there is one, then the coefficients. Its leading axes
+            broadcast against the problems, so a grid of parameters gives a slice of the loss surface.
+        intercept: Whether `params` starts with one.
+        weights: Broadcast like `y`.
+
+    Returns:
+        `prediction` (..., n), `loss` (...) and `grad` (..., p).
+
+    >>> import gpureg
+    >>> prediction, loss, grad = gpureg.loss_and_grad([0, 1], [1, 3], [1, 1])
+    >>> prediction.tolist(), float(loss), grad.tolist()
+    ([1.0, 2.0], 0.25, [-0.5, -0.5])
+    """
+    problems = problems_of(X, y, intercept=intercept, weights=weights)
+    rows, output = problems.rows, problems.output
+    given = as_params(params, "params", problems)
+    batch = shapes.broadcast(problems.shape, given.shape[:-1])
+    if batch is None:
+        raise ValueError(
+            f"params of shape {(*given.shape[:-1], problems.n_params)} does not broadcast against the "
+            f"problems, of shape {problems.shape}. Pass one set of parameters, or one for each problem."
+        )
+    if output.device is None and gives_tensors(params):
+        output = output._replace(device=as_tensor(params, "params").device)
+    if batch != problems.shape:
+        row_weights = None if rows.weights is None else rows.weights.expand(*batch, -1)
+        rows = rows._replace(
+            x=rows.x.expand(*batch, -1, -1), y=rows.y.expand(*batch, -1), weights=row_weights
+        )
+    given = given.expand(*batch, -1).reshape(-1, given.shape[-1])
+    prediction, parts = allocate(rows.y.shape, rows.device, output.dtype), []
+
+    def job(part: Rows, items: slice, outputs: list[Tensor]) -> None:
+        parts.append(loss_sums(part, given[items].contiguous(), outputs[0]))
+
+    map_rows(rows, problems.device, job, [prediction])
+    sums = parts[0] if len(parts) == 1 else torch.cat(parts)
+    weight = sums[:, training.WEIGHT].masked_fill(sums[:, training.POISONED] > 0, math.nan)
+    loss = sums[:, training.RSS] / (2 * weight)
+    grad = sums[:, training.N_TOTALS + (not problems.intercept) :] / weight[:, None]
+    return LossAndGrad(*map(output.convert, (prediction, loss.view(batch), grad.view(*batch, grad.shape[1]))))
+
+
+def as_params(values: Array, name: str, problems: Problems) -> Tensor:
+    """The user's parameters as (..., d + 1) float64 beside the rows, with a zero for no intercept."""
+    params = as_tensor(values, name).detach().to(problems.rows.device).double()
+    if params.ndim == 0:
+        params = params.expand(problems.n_params)
+    if params.shape[-1:] != (problems.n_params,):
+        layout = "the intercept, then " if problems.intercept else ""
+        raise ValueError(
+            f"{name} has shape {tuple(params.shape)}, but must be (..., {problems.n_params}): "
+            f"{layout}one coefficient for each of the {problems.rows.n_features} features."
+        )
+    return params if problems.intercept else torch.nn.functional.pad(params, (1, 0))
+
+
+def loss_sums(rows: Rows, params: Tensor, predictions: Tensor | None = None) -> Tensor:
+    """The kernels' `loss_sums`, for resident items of any length."""
+    kernels = kernels_for(rows.device)
+    length = kernels.piece_rows(rows)
+    if rows.longest <= length or not rows.n_items:
+        return kernels.loss_sums(rows, params, predictions)
+    pieces, owners = rows.split(length)
+    sums = kernels.loss_sums(pieces, params[owners], predictions)
+    return _merged(sums, owners, rows.n_items, training.MEAN, 1)
+
+
+def spreads(rows: Rows) -> Tensor:
+    """The kernels' `spreads`, for resident items of any length."""
+    kernels = kernels_for(rows.device)
+    length = kernels.piece_rows(rows)
+    if rows.longest <= length or not rows.n_items:
+        return kernels.spreads(rows)
+    pieces, owners = rows.split(length)
+    return _merged(kernels.spreads(pieces), owners, rows.n_items, training.N_COUNTS, rows.n_features + 1)
+
+
+def _merged(sums: Tensor, owners: Tensor, n_items: int, first: int, count: int) -> Tensor:
+    """Add up each item's pieces. From column `first` on are `count` means, then the squares about them."""
+    means, squares = slice(first, first + count), slice(first + count, first + 2 * count)
+    offsets = torch.searchsorted(owners, torch.arange(n_items + 1, device=owners.device))
+
+    def reduced(values: Tensor, how: str) -> Tensor:
+        return torch.segment_reduce(values, how, offsets=offsets, unsafe=True)
+
+    # Means are merged as distances from one of them, so that a constant keeps a spread of exactly zero.
+    weight = sums[:, training.WEIGHT, None]
+    pivot = reduced(sums[:, means].masked_fill(weight == 0, -math.inf), "max").nan_to_num(neginf=0.0)
+    apart = sums[:, means] - pivot[owners]
+    sums[:, means] = weight * apart
+    sums[:, squares] += weight * apart * apart
+    merged = reduced(sums, "sum")
+    offset = (merged[:, means] / merged[:, training.WEIGHT, None]).nan_to_num(0.0)
+    merged[:, squares] -= offset * merged[:, means]
+    merged[:, means] = pivot + offset
+    return merged

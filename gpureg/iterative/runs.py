@@ -1,0 +1,222 @@
+"""What `fit_sgd` and `fit_gd` share: rates, starting points, training in legs, statuses and sweeps."""
+
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..core import checks
+from ..core.arrays import Array, as_tensor
+from ..inputs import shapes
+from ..inputs.problems import Problems
+from ..kernels import training
+from ..kernels.records import Rule
+from ..kernels.rules import Status
+from ..kernels.training import Leg, Runs
+from ..results.curves import Curves, Piece
+from ..results.fit import Fit, Values
+from .landscape import Census
+from .loss import as_params
+
+CLOSE_TO_OPTIMUM = 0.01  # of the least loss
+CLOSE_TO_PERFECT = 1e-6  # of the variance of y
+BLOWN_UP = 100  # times both the first loss and the loss at zero
+
+_EAGER_HISTORY = 1 << 24  # entries; a longer history is laid out when it is first read
+
+
+class Rates(NamedTuple):
+    values: list[float]  # [1.0] for the automatic rate
+    automatic: bool = False
+    sweep: bool = False
+
+
+def positive_numbers(name: str, values: Array, *, zero: bool = False) -> list[float]:
+    tensor = as_tensor(values, name)
+    if tensor.ndim != 1 or not len(tensor):
+        raise ValueError(
+            f"{name} must be a flat sequence of numbers, not one of shape {tuple(tensor.shape)}."
+        )
+    return [checks.number(name, value, zero=zero) for value in tensor.tolist()]
+
+
+def rates_of(lr: Any) -> Rates:
+    if isinstance(lr, str) and lr == "auto":
+        return Rates([1.0], automatic=True)
+    if isinstance(lr, str) or lr is None:
+        raise ValueError(f"lr must be 'auto', a number or a sequence of numbers to try, not {lr!r}.")
+    if isinstance(lr, float | Real) or getattr(lr, "ndim", 1) == 0:
+        return Rates([checks.number("lr", lr.item() if hasattr(lr, "item") else lr)])
+    return Rates(positive_numbers("lr", lr), sweep=True)
+
+
+def start_of(init: Array | None, problems: Problems) -> Tensor | None:
+    """`init` as (items, 1, d + 1), beside the rows."""
+    if init is None:
+        return None
+    params = as_params(init, "init", problems)
+    if shapes.broadcast(params.shape[:-1], problems.shape) != problems.shape:
+        raise ValueError(
+            f"init has shape {(*params.shape[:-1], problems.n_params)}. Pass one set of parameters, or one "
+            f"for each problem: shape {(*problems.shape, problems.n_params)}."
+        )
+    if params.isinf().any():
+        raise ValueError("init holds an infinity. Pass finite numbers, or NaN for zero.")
+    return params.nan_to_num(0.0).expand(*problems.shape, -1).reshape(-1, 1, params.shape[-1])
+
+
+def new_runs(start: Tensor | None, rates: Tensor, n_items: int, width: int, momentum: bool = False) -> Runs:
+    """Runs at `start`, or at zero. `rates` broadcasts to (items, K)."""
+    shape, device = (n_items, rates.shape[-1]), rates.device
+    params = torch.zeros((*shape, width), dtype=torch.float64, device=device)
+    return Runs(
+        params if start is None else params.copy_(start),
+        torch.zeros(shape, dtype=torch.int64, device=device),
+        torch.zeros(shape, dtype=torch.int8, device=device),
+        rates.expand(shape).contiguous(),
+        torch.zeros_like(params) if momentum else None,
+    )
+
+
+def unfit(census: Census, rule: Rule) -> Tensor:
+    """(items, 1): the items that have no answer, whatever training does."""
+    return (census.n_obs < max(1, rule.min_obs)) | census.poisoned
+
+
+class Course(NamedTuple):
+    """How training is cut into launches. Between them, the items that are done drop out."""
+
+    limit: int  # epochs or iterations
+    first_leg: int  # each later leg is as long as all before it
+    longest_leg: int
+    entries: int  # of history for each epoch, at most; 0 for none
+    dtype: torch.dtype  # of the history
+
+    def follow(self, runs: Runs, items: Tensor | None, train: Callable[[Leg], None]) -> list[Leg]:
+        legs: list[Leg] = []
+        first = 0
+        while True:
+            last = min(self.limit, first + min(self.longest_leg, max(first, self.first_leg)))
+            history = None
+            if self.entries:
+                n_chosen = runs.state.shape[0] if items is None else items.shape[0]
+                shape = (n_chosen, runs.state.shape[1], (last - first) * self.entries)
+                history = runs.params.new_full(shape, math.nan, dtype=self.dtype)
+            legs.append(Leg(items, first, last, history))
+            train(legs[-1])
+            if last == self.limit:
+                return legs
+            running = (runs.state == training.RUNNING).any(1)
+            items, first = running.nonzero()[:, 0] if items is None else items[running[items]], last
+            if not len(items):
+                return legs
+
+
+def allowance(census: Census, optimum: Tensor) -> Tensor:
+    """(items, 1): how far above `optimum` a sum of squares is close. A constant y is judged by its size."""
+    size = torch.where(census.mean != 0, census.mean.square(), 1.0) * (CLOSE_TO_PERFECT * census.weight)
+    spread = torch.where(census.tss > 0, census.tss, size)
+    allowed = torch.maximum(CLOSE_TO_OPTIMUM * optimum, (2 * CLOSE_TO_PERFECT) * spread)
+    return allowed.masked_fill_(spread == 0, -math.inf)  # y's squares have vanished, so no loss can tell
+
+
+def penalised(rss: Tensor, params: Tensor, ridge: Tensor | None) -> Tensor:
+    """(items, K): the sum that training minimises."""
+    return rss if ridge is None else rss + ridge[:, None] * params[..., 1:].square().sum(2)
+
+
+class Outcome(NamedTuple):
+    """Where training left the runs, in the user's units."""
+
+    params: Tensor  # (items, K, d + 1)
+    rss: Tensor  # (items, K)
+    first: Tensor | None  # (items, 1): the penalised sum at `init`
+    optimum: Tensor | None  # (items, 1), if the runs must end close to it
+    must_settle: bool
+
+
+def judged(outcome: Outcome, runs: Runs, census: Census, rule: Rule) -> Values:
+    """The status and statistics of every run, as (items, K, ...)."""
+    params, rss = outcome.params, outcome.rss
+    loss = penalised(rss, params, rule.ridge)
+    at_zero = torch.addcmul(census.tss, census.weight * census.mean, census.mean)
+    ceiling = at_zero if outcome.first is None else torch.maximum(at_zero, outcome.first)
+    missing = unfit(census, rule)
+    answered = (torch.sub(loss, ceiling, alpha=BLOWN_UP) <= 0) > missing  # false for NaN
+    status = torch.zeros_like(runs.state)
+    if outcome.optimum is not None:
+        converged = loss - outcome.optimum <= allowance(census, outcome.optimum)
+        if outcome.must_settle:
+            converged &= runs.state == training.SETTLED
+        status.masked_fill_(~converged, Status.NOT_CONVERGED.value)
+    # Looking first is quicker on the CPU, but would wait for a GPU.
+    if params.is_cuda or not answered.all():
+        failed = ~answered
+        status.masked_fill_(failed, Status.DIVERGED.value).masked_fill_(missing, Status.TOO_FEW_ROWS.value)
+        status.masked_fill_(census.poisoned, Status.NONFINITE.value)
+        params, rss = params.masked_fill(failed[..., None], math.nan), rss.masked_fill(failed, math.nan)
+        runs.n_iter.masked_fill_(missing, 0)
+    total = census.tss if rule.intercept else at_zero
+    r2 = ((total - rss) / total).masked_fill_(total == 0, math.nan)
+    params = params if rule.intercept else params[..., 1:].contiguous()
+    return Values(params, status, census.n_obs.expand(rss.shape), rss, r2, n_iter=runs.n_iter, lr=runs.rate)
+
+
+class Logbook:
+    """Collects the history of a fit from its legs, part by part."""
+
+    def __init__(self, problems: Problems, width: int | None) -> None:
+        """Without a `width`, the history is as long as the longest run."""
+        self._problems, self._width, self._longest = problems, width, 0
+        self._pieces: list[Piece] = []
+
+    def kept(self, values: Values, legs: list[Leg], items: slice, entries: Tensor | int) -> Values:
+        """`values` with its history, or else without. Each item has `entries` for each epoch."""
+        n_iter, only = values.n_iter, legs[0].history
+        if only is None or n_iter is None:
+            return values
+        n_items, home = n_iter.shape[0], self._problems.rows.device
+        if self._width == only.shape[2] and legs[0].items is None:
+            return values._replace(history=only.masked_fill_((n_iter == 0)[..., None], math.nan))
+        entries = torch.as_tensor(entries, device=n_iter.device).expand(n_items)
+        if n_items:
+            self._longest = max(self._longest, int((n_iter * entries[:, None]).max()))
+        for chosen, first, _, losses in legs:
+            assert losses is not None
+            chosen = torch.arange(n_items, device=n_iter.device) if chosen is None else chosen
+            losses.masked_fill_((n_iter[chosen] == 0)[..., None], math.nan)
+            piece = Piece(chosen + items.start, first * entries[chosen], losses)
+            self._pieces.append(Piece._make(field.to(home) for field in piece))
+        return values
+
+    def fit(self, values: Values, rates: Rates, method: str) -> Fit:
+        """The result of runs laid out as (items, K, ...)."""
+        problems, curves = self._problems, None
+        if self._pieces:
+            curves = Curves(self._pieces, len(values.status), self._width or self._longest)
+            run = torch.arange(values.status.numel(), device=values.status.device).view(values.status.shape)
+            values = values._replace(run=run)
+            if run.numel() * curves.width <= _EAGER_HISTORY:
+                values, curves = values._replace(history=curves.dense(run), run=None), None
+        best: tuple[Any, ...] = (slice(None), 0)
+        if rates.sweep:
+            full = values.params if problems.intercept else torch.nn.functional.pad(values.params, (1, 0))
+            loss = penalised(values.rss, full, problems.ridge).nan_to_num(math.inf)
+            best = (torch.arange(len(loss), device=loss.device), loss.argmin(1))
+        chosen = Fit.of(problems, Values._make(None if v is None else v[best] for v in values), method)
+        if not rates.sweep and curves is None:
+            return chosen
+        setup, sweep = chosen._setup._replace(curves=curves), None
+        if rates.sweep:
+            shape = (len(rates.values), *problems.shape)
+            every = Values._make(
+                (None if shared is None else shared.expand(shape))
+                if field is None
+                else field.transpose(0, 1).reshape(shape + field.shape[2:])
+                for field, shared in zip(values, chosen._values, strict=True)
+            )
+            sweep = Fit(every, setup)
+        return Fit(chosen._values, setup, sweep)

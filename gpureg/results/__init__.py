@@ -1,0 +1,1 @@
+"""`Fit`, and what it computes, prints and exports."""

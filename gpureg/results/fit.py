@@ -1,0 +1,375 @@
+"""`Fit`: the results of a batch, with statistics worked out when they are first asked for."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core import checks
+from ..core.arrays import Array
+from ..core.backends import backend_name
+from ..core.pickling import PickledByValue
+from ..core.tracing import are_tensors, between_graphs, cached_property
+from ..inputs.groups import position_of
+from ..inputs.problems import Output, Problems
+from ..kernels.rules import Status
+from . import display, inference, prediction, tables
+from .curves import Curves
+
+
+class Values(NamedTuple):
+    """What a fit keeps of each problem. Leading axes are the batch's; floats are float64."""
+
+    params: Tensor  # (..., p)
+    status: Tensor  # int8
+    n_obs: Tensor  # int64
+    rss: Tensor
+    r2: Tensor
+    rank: Tensor | None = None  # exact fits
+    cov_root: Tensor | None = None  # (..., p, p): the covariance is root' @ meat @ root
+    cov_meat: Tensor | None = None  # (..., p, p); None for the identity
+    history: Tensor | None = None  # (..., steps), in any float type
+    n_iter: Tensor | None = None
+    lr: Tensor | None = None
+    n_rows: Tensor | None = None  # rows offered, used or not
+    group: Tensor | None = None  # the position of each problem's label
+    run: Tensor | None = None  # in place of `history`: each problem's number in `Setup.curves`
+    place: Tensor | None = None  # rolling fits: where each row lies in its series
+    left_out: Tensor | None = None  # rolling fits: whether each row is unused
+    row: Tensor | None = None  # the row of the frame at which each rolling fit ends
+
+    def reshaped(self, shape: tuple[int, ...]) -> "Values":
+        """Values with one batch axis, as a batch of `shape`."""
+        return Values._make(None if field is None else field.view(shape + field.shape[1:]) for field in self)
+
+
+class Setup(NamedTuple):
+    """What all the problems of a fit have in common."""
+
+    method: str  # "exact", "sgd", "gd" or "rolling"
+    intercept: bool
+    cov: str | None
+    backend: str
+    output: Output
+    labels: Array | None = None  # of the groups
+    n_unlabelled: int = 0  # rows in no group; zero for a selection of the problems
+    names: tuple[str, ...] | None = None  # of the features
+    curves: Curves | None = None  # a history too large to lay out before it is asked for
+    origin: tables.Origin | None = None  # of a fit made from a frame
+
+
+class Fit(PickledByValue):
+    """The results of a batch of regressions. Each field has the batch's shape, then any axes of its own.
+
+    Fields are NumPy arrays for NumPy input and tensors for tensors. Indexing selects problems.
+
+    >>> import gpureg
+    >>> fit = gpureg.fit([0, 1, 2, 3], [[1, 3, 5, 7], [5, 4, 3, 2]])
+    >>> fit.coef.shape, fit.ok.tolist(), fit[1].predict([10]).round(6).tolist()
+    ((2, 1), [True, True], [-5.0])
+    """
+
+    _params: Array = None  # `params`, once it has been read
+
+    def __init__(self, values: Values, setup: Setup, sweep: "Fit | None" = None) -> None:
+        self._values, self._setup, self._sweep = values, setup, sweep
+        self._is_sweep = False  # whether the first axis runs over learning rates
+        if sweep is not None:
+            sweep._is_sweep = True
+
+    @classmethod
+    def of(cls, problems: Problems, values: Values, method: str, cov: str | None = None) -> "Fit":
+        """For gpureg's own use: a fit from values with one entry for each item of `problems.rows`."""
+        rows, shape = problems.rows, problems.shape
+        if rows.starts is None:
+            values = values._replace(n_rows=values.n_obs.new_full((), rows.longest).expand_as(values.n_obs))
+        else:
+            values = values._replace(
+                n_rows=rows.lengths(), group=torch.arange(shape[0], device=rows.y.device)
+            )
+        if len(shape) != 1:
+            values = values.reshaped(shape)
+        backend = backend_name(problems.device)
+        setup = Setup(
+            method, problems.intercept, cov, backend, problems.output, problems.labels, problems.n_unlabelled
+        )
+        return cls(values, setup)
+
+    def _out(self, values: Tensor) -> Array:
+        return self._setup.output.convert(values)
+
+    def _optional(self, values: Tensor | None) -> Array | None:
+        return None if values is None else self._out(values)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the batch."""
+        return tuple(self._values.status.shape)
+
+    @property
+    def backend(self) -> str:
+        """What ran: "triton" or "cpu"."""
+        return self._setup.backend
+
+    @property
+    def _label_positions(self) -> Tensor | None:
+        """The position of each problem's label, or -1."""
+        return self._values.group
+
+    @property
+    def groups(self) -> Array | None:
+        """(G,): the label of each problem of a grouped fit."""
+        group, labels = self._values.group, self._setup.labels
+        if labels is None or group is None or group.ndim == 0:
+            return None
+        group = group[(0,) * (group.ndim - 1)]
+        return labels[group.to(labels.device) if isinstance(labels, Tensor) else group.numpy(force=True)]
+
+    @property
+    def params(self) -> Array:
+        """(..., p): the intercept, if one was fitted, then the coefficients."""
+        params = self._out(self._values.params) if self._params is None else self._params
+        if params.requires_grad if self._values.params.requires_grad else True:  # not one read under no_grad
+            self._params = params
+        return params
+
+    @property
+    def coef(self) -> Array:
+        """(..., d)."""
+        return self.params[..., int(self._setup.intercept) :]
+
+    @property
+    def intercept(self) -> Array:
+        """(...): zero if none was fitted."""
+        values = self._values
+        return self._out(values.params[..., 0] if self._setup.intercept else torch.zeros_like(values.rss))
+
+    @property
+    def status(self) -> Array:
+        """(...): a `Status` code."""
+        return self._out(self._values.status)
+
+    @property
+    def ok(self) -> Array:
+        """(...): whether the status is OK."""
+        return self._out(self._values.status == Status.OK.value)
+
+    @property
+    def n_obs(self) -> Array:
+        """(...): the rows used."""
+        return self._out(self._values.n_obs)
+
+    @property
+    def rank(self) -> Array | None:
+        """(...): the rank of the design, counting the intercept; 0 if the fit failed. Exact fits only."""
+        return self._optional(self._values.rank)
+
+    @property
+    def rss(self) -> Array:
+        """(...): the weighted sum of squared residuals."""
+        return self._out(self._values.rss)
+
+    @property
+    def r2(self) -> Array:
+        """(...): the share of y's variation explained; about zero, not the mean, without an intercept."""
+        return self._out(self._values.r2)
+
+    @cached_property
+    def _freedom(self) -> Tensor:
+        values = self._values
+        return (values.n_obs - (values.params.shape[-1] if values.rank is None else values.rank)).clamp(min=0)
+
+    @property
+    def _divisor(self) -> Tensor:
+        return self._freedom.double().masked_fill(self._freedom == 0, math.nan)
+
+    @property
+    def df_resid(self) -> Array:
+        """(...): `n_obs` less the rank, or less the number of parameters for an iterative fit."""
+        return self._out(self._freedom)
+
+    @property
+    def adj_r2(self) -> Array:
+        """(...): R² adjusted for the degrees of freedom."""
+        values = self._values
+        return self._out(1 - (1 - values.r2) * (values.n_obs - int(self._setup.intercept)) / self._divisor)
+
+    @property
+    def sigma(self) -> Array:
+        """(...): the residual standard error."""
+        return self._out((self._values.rss / self._divisor).sqrt())
+
+    @cached_property
+    def history(self) -> Array | None:
+        """(..., steps): an iterative fit's loss over time, NaN after a problem stops."""
+        run, curves = self._values.run, self._setup.curves
+        return self._optional(self._values.history if run is None or curves is None else curves.dense(run))
+
+    @property
+    def n_iter(self) -> Array | None:
+        """(...): the epochs or iterations that an iterative fit ran."""
+        return self._optional(self._values.n_iter)
+
+    @property
+    def lr(self) -> Array | None:
+        """(...): the learning rate that gave an iterative fit's answer."""
+        return self._optional(self._values.lr)
+
+    @property
+    def sweep(self) -> "Fit | None":
+        """After a sweep over K rates, the fits of all of them, with a leading axis of K."""
+        return self._sweep
+
+    @cached_property
+    def _errors(self) -> inference.Errors:
+        values, cov = self._values, self._setup.cov
+        if values.cov_root is None:
+            raise ValueError(
+                "This fit has no standard errors. Ask for them with cov=, as in "
+                "gpureg.fit(X, y, cov='classical'); iterative fits have none."
+            )
+        freedom = self._divisor if cov == "classical" else None
+        return inference.Errors(values.params.detach(), values.cov_root, values.cov_meat, freedom)
+
+    @property
+    def cov_params(self) -> Array:
+        """(..., p, p): the covariance of `params`. This and the other errors need `cov=`."""
+        return self._out(self._errors.covariance())
+
+    @cached_property
+    def stderr(self) -> Array:
+        """(..., p): the standard errors of `params`."""
+        return self._out(self._errors.stderr)
+
+    @cached_property
+    def tvalue(self) -> Array:
+        """(..., p): `params / stderr`."""
+        return self._out(self._errors.tvalue())
+
+    @cached_property
+    def pvalue(self) -> Array:
+        """(..., p): two-sided, from t for classical errors and from the normal for robust ones."""
+        return self._out(self._errors.pvalue())
+
+    @property
+    def coef_stderr(self) -> Array:
+        """(..., d)."""
+        return self.stderr[..., int(self._setup.intercept) :]
+
+    @property
+    def coef_pvalue(self) -> Array:
+        """(..., d)."""
+        return self.pvalue[..., int(self._setup.intercept) :]
+
+    def conf_int(self, level: float = 0.95) -> Array:
+        """(..., p, 2): the lower and upper ends of each parameter's confidence interval."""
+        return self._out(self._errors.interval(checks.number("level", level, below=1)))
+
+    def predict(self, X: Array, groups: Array | None = None) -> Array:
+        """(..., m) for X of (..., m, d), broadcast against the problems.
+
+        A grouped fit takes X (N, d) and its `groups` (N,). An unknown group or a NaN row gives NaN.
+        A fit made from a frame also takes a frame, and gives a column in its order and with its index.
+        """
+        if self._setup.origin and tables.is_frame(X):
+            return tables.frame_residuals(self, self._setup.origin, X, None, groups)
+        return self._residuals(X, None, groups, -1)
+
+    def residuals(
+        self, X: Array, y: Array | None = None, groups: Array | None = None, *, axis: int = -1
+    ) -> Array:
+        """(..., m): `y - predict(X)`, taken in float64. `axis` is the row axis of `y`.
+
+        With a frame, `y` is by default the column that was fitted.
+        """
+        y = tables.target_of(self, X, y)
+        if self._setup.origin and tables.is_frame(X):
+            return tables.frame_residuals(self, self._setup.origin, X, y, groups)
+        return self._residuals(X, y, groups, axis)
+
+    def _residuals(self, X: Array, y: Array | None, groups: Array | None, axis: int) -> Array:
+        if torch.compiler.is_compiling() and (groups is not None or not are_tensors(X, y)):
+            return between_graphs(Fit._residuals, self, X, y, groups, axis)
+        labels, output = self.groups, self._setup.output.beside(X, y)
+        params = prediction.full_params(self._values.params, self._values.status, self._setup.intercept)
+        table = prediction.new_table(X, y, params, axis)
+        if y is None:  # a prediction is the residual of a zero target under the opposite parameters
+            params = -params
+        if labels is None and groups is None:
+            return output.convert(prediction.dense_residuals(table, params, output.dtype))
+        if labels is None:
+            raise ValueError("This fit has no groups. Leave out groups=.")
+        if groups is None:
+            raise ValueError(
+                "This fit is grouped. Pass groups=, one label for each row, or use fit.group(label)."
+            )
+        return output.convert(prediction.grouped_residuals(table, params, labels, groups, output.dtype))
+
+    def __getitem__(self, key: Any) -> "Fit":
+        """Select problems, as NumPy would from an array of the batch's shape."""
+        key = key if isinstance(key, tuple) else (key,)
+        if any(isinstance(part, str) for part in key):
+            raise TypeError("A fit is indexed by position. To select by label, use fit.group(label).")
+        if any(isinstance(part, slice) and (part.step or 1) < 0 for part in key):  # torch cannot
+            key = np.unravel_index(np.arange(math.prod(self.shape)).reshape(self.shape)[key], self.shape)
+        key = tuple(
+            np.array(part) if hasattr(part, "to_numpy") or isinstance(part, np.ndarray) else part
+            for part in key
+        )
+        self._values.status[key]  # an index too many would otherwise reach a field's own axes
+        batch = key if any(part is ... for part in key) else (*key, ...)
+        values = Values._make(
+            None if field is None else field[(*batch, *[slice(None)] * (field.ndim - len(self.shape)))]
+            for field in self._values
+        )
+        return type(self)(
+            values,
+            self._setup._replace(n_unlabelled=0),
+            None if self._sweep is None else self._sweep[(slice(None), *key)],
+        )
+
+    def _pickled_state(self) -> dict[str, Any]:
+        """The selected problems' numbers, with no autograd graph and nothing cached."""
+        values = Values._make(None if field is None else field.detach().clone() for field in self._values)
+        return {"_values": values, "_setup": self._setup, "_sweep": self._sweep, "_is_sweep": self._is_sweep}
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("This fit is a single problem, and has no length.")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator["Fit"]:
+        return (self[number] for number in range(len(self)))
+
+    def group(self, label: Any) -> "Fit":
+        """The fit of one group."""
+        labels = self.groups
+        if labels is None:
+            raise ValueError("This fit has no groups. Select a problem by position, as in fit[0].")
+        return self[..., position_of(labels, label)]
+
+    def to_frame(self, library: str | None = None) -> Any:
+        """A frame with a row for each fit: its keys, parameters, errors, `r2`, `n_obs` and `status`.
+
+        `library` is "pandas", "polars" or "pyarrow": by default that of the fitted frame, or pandas.
+
+        >>> import gpureg
+        >>> gpureg.fit([0, 1, 0, 1], [1, 3, 5, 4], groups=[7, 7, 9, 9]).to_frame()
+           group  intercept  coef_x0   r2  n_obs  status
+        0      7        1.0      2.0  1.0      2       0
+        1      9        5.0     -1.0  1.0      2       0
+        """
+        return tables.to_frame(self, library)
+
+    def summary(self) -> str:
+        """A table of one problem's parameters and errors, or of how a batch's parameters are spread."""
+        return display.summary(self, self._setup, self._values)
+
+    def __repr__(self) -> str:
+        return display.headline(self._setup, self._values)

@@ -1,0 +1,80 @@
+"""The order of the rows within each series of a rolling fit."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.arrays import Array
+from ..inputs import shapes
+from ..inputs.groups import group_rows
+from ..inputs.labels import category_ranks
+from ..kernels.rows import Rows
+
+
+def _ranks(order: Array, device: torch.device) -> Tensor:
+    """int64, shaped like `order`: different numbers that rise with it, and with the place among ties."""
+    shape = tuple(order.shape)
+    size = math.prod(shape)
+    grouping = group_rows(order if len(shape) == 1 else order.reshape(-1), size, device)
+    if (missing := size - int(grouping.offsets[-1])) > 0:
+        raise ValueError(
+            f"order is missing for {missing:,} rows, which then have no place. Drop or fill them."
+        )
+    ranks = torch.arange(size, device=device)
+    if grouping.index is not None:
+        ranks = torch.empty_like(ranks).scatter_(0, grouping.index, ranks)
+    return ranks.view(shape)
+
+
+def _checked_ranks(order: Array, rows: Rows, axis: int) -> Tensor:
+    """The ranks with their rows last, and either one axis or as many as y."""
+    order = category_ranks(order)
+    as_it_is = isinstance(order, Tensor) or len(getattr(order, "shape", ())) == 1
+    given = order if as_it_is else np.asanyarray(order)  # a column keeps its time zone
+    sizes = list(given.shape)
+    if len(sizes) > 1 and -len(sizes) <= axis < len(sizes):
+        sizes.append(sizes.pop(axis))
+    if sizes[-1:] != [rows.y.shape[-1]] or shapes.broadcast(sizes, rows.y.shape) != rows.y.shape:
+        raise ValueError(
+            f"order has shape {tuple(given.shape)}. Pass one value for each row, ({rows.y.shape[-1]},), or "
+            "for each value of y."
+        )
+    ranks = _ranks(given, rows.device)
+    return ranks if ranks.ndim == 1 else ranks.movedim(axis, -1)
+
+
+def dense_order(order: Array, rows: Rows, axis: int) -> Tensor | None:
+    """The row at each position, in a shape that broadcasts to y's; None if that is the position itself."""
+    ranks = _checked_ranks(order, rows, axis)
+    return ranks.argsort(-1).contiguous() if (ranks.diff() < 0).any() else None
+
+
+def grouped_order(order: Array, rows: Rows, axis: int) -> Rows:
+    """`rows`, with each group's rows sorted by `order`."""
+    ranks = _checked_ranks(order, rows, axis)
+    keys = torch.repeat_interleave(rows.lengths()).mul_(len(ranks))
+    keys += ranks if rows.index is None else ranks[rows.index]
+    if not (keys.diff() < 0).any():
+        return rows
+    positions = keys.argsort()
+    return rows._replace(index=positions if rows.index is None else rows.index[positions])
+
+
+def steps_along(order: Array, places: Tensor, series: Tensor) -> Tensor:
+    """How the rank of a column changes from row to row of each series, with rows sorted by `places`."""
+    grouping = group_rows(category_ranks(order), len(places), places.device)
+    ranks, rising = torch.full_like(places, -1), torch.repeat_interleave(grouping.offsets.diff())
+    ranks[slice(None) if grouping.index is None else grouping.index] = rising
+    rows = places.argsort()
+    return ranks[rows].diff()[(series[rows].diff() == 0) & (series[rows][1:] >= 0)]
+
+
+def with_order(rows: Rows, index: Tensor) -> Rows:
+    """Dense `rows`, read in the order of `index`: (n,) for all, or (items, n)."""
+    if index.ndim == 1:
+        return rows._replace(index=index)
+    items = torch.arange(rows.n_items, device=rows.device)
+    starts = items * rows.longest
+    return rows._replace(problems=items, starts=starts, stops=starts + rows.longest, index=index.flatten())

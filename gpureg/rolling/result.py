@@ -1,0 +1,200 @@
+"""`RollingFit`: a `Fit` whose last axis runs over the rows of the data."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core import checks
+from ..core.arrays import Array, is_lazy, unexpanded
+from ..inputs import shapes
+from ..inputs.groups import find_groups, position_of
+from ..kernels.rows import Rows
+from ..kernels.rules import Status
+from ..results import display, prediction, tables
+from ..results.fit import Fit
+from . import ordering
+
+_GROUP_SHIFT = 32  # a row's place is `group << _GROUP_SHIFT`, plus its position in that group
+_FOR_NEW_ROWS = (
+    "For new rows, select one fit first. fit[..., -1] or fit.group(label)[-1] is that of the last input "
+    "row; with order=, the latest is instead at the row whose order is greatest."
+)
+
+
+def places_of(rows: Rows, index: Tensor | None) -> Tensor:
+    """The place of each row, shaped like y; -1 for a row in no group. `index` orders dense rows."""
+    if rows.starts is None:
+        places = torch.arange(rows.longest, device=rows.device) if index is None else index.argsort(-1)
+        return places.expand(rows.y.shape)
+    origins = (torch.arange(rows.n_items, device=rows.device) << _GROUP_SHIFT) - rows.starts
+    places = origins.repeat_interleave(rows.lengths())
+    places += torch.arange(len(places), device=rows.device)
+    return places if rows.index is None else places.new_full(rows.y.shape, -1).scatter_(0, rows.index, places)
+
+
+def _earlier(places: Tensor, lag: int) -> tuple[Tensor, Tensor]:
+    """For each row, the row that lies `lag` places before it, and whether there is one."""
+    places = unexpanded(places).contiguous()
+    ranked, rows = places.sort(-1)
+    wanted = ranked - min(lag, 1 << _GROUP_SHIFT)
+    nearest = torch.searchsorted(ranked, wanted)
+    found = (ranked.gather(-1, nearest) == wanted) & (wanted >> _GROUP_SHIFT == ranked >> _GROUP_SHIFT)
+    sources = torch.empty_like(rows).scatter_(-1, rows, rows.gather(-1, nearest))
+    return sources, torch.empty_like(found).scatter_(-1, rows, found)
+
+
+def _keeps_rows(key: Any, ndim: int) -> bool:
+    """Whether the last axis still runs over the rows of one table, after indexing `ndim` axes by `key`."""
+    parts = list(key) if isinstance(key, tuple) else [key]
+    arrays = {
+        number: part if isinstance(part, Tensor) else np.asarray(part)
+        for number, part in enumerate(parts)
+        if not (part is None or part is ... or isinstance(part, slice))
+    }
+    masks = [array for array in arrays.values() if array.dtype in (torch.bool, np.bool_)]
+    used = sum(part is not None and part is not ... for part in parts) + sum(mask.ndim - 1 for mask in masks)
+    dots = [number for number, part in enumerate(parts) if part is ...]
+    if used < ndim and dots in ([], [len(parts) - 1]):
+        return True
+    last = len(parts) - 1 - (parts[-1] is ...)
+    if last not in arrays:
+        return parts[last] is not None
+    others = [array for number, array in arrays.items() if number != last]
+    return arrays[last].ndim == 1 and (
+        not others or (len(arrays) == ndim and not any(a.ndim for a in others))
+    )
+
+
+class RollingFit(Fit):
+    """The result of `fit_rolling`: a `Fit` of shape (..., n), or (N,) for groups, in the input's row order.
+
+    Selecting series or ranges of rows gives a `RollingFit`. Selecting one row, as in `fit[..., -1]`,
+    gives a plain `Fit`, which predicts any new rows.
+
+    >>> import gpureg
+    >>> fit = gpureg.fit_rolling([0, 1, 2, 3], [0, 1, 3, 6], window=2)
+    >>> fit.predict([0, 1, 2, 3], lag=1).round(6).tolist(), fit[-1].predict([4]).round(6).tolist()
+    ([nan, nan, 2.0, 5.0], [9.0])
+    """
+
+    @property
+    def _places(self) -> Tensor:
+        assert self._values.place is not None
+        return self._values.place
+
+    @property
+    def _label_positions(self) -> Tensor:
+        return self._places >> _GROUP_SHIFT
+
+    @property
+    def groups(self) -> Array | None:
+        """(G,): the sorted labels of a grouped fit's series."""
+        return self._setup.labels
+
+    def predict(self, X: Array, groups: Array | None = None, *, lag: int = 0) -> Array:
+        """(..., n) for X of (..., n, d): row i under the fit `lag` rows earlier in its series.
+
+        `lag=1` is out of sample. A row with no such fit gives NaN. The fit knows each row's group, so
+        `groups` is only checked against that.
+        """
+        if self._setup.origin and tables.is_frame(X):
+            return self._of_frame(self._setup.origin, X, None, groups, lag)
+        return self._paired(X, None, groups, -1, lag)
+
+    def residuals(
+        self, X: Array, y: Array | None = None, groups: Array | None = None, *, axis: int = -1, lag: int = 0
+    ) -> Array:
+        """(..., n): `y - predict(X, lag=lag)`, taken in float64. `axis` is the row axis of `y`."""
+        y = tables.target_of(self, X, y)
+        if self._setup.origin and tables.is_frame(X):
+            return self._of_frame(self._setup.origin, X, y, groups, lag)
+        return self._paired(X, y, groups, axis, lag)
+
+    def _of_frame(self, origin: tables.Origin, table: Any, y: Any, groups: Array | None, lag: int) -> Any:
+        if not is_lazy(table) and (len(table),) == self.shape and (sign := self._reordering(origin, table)):
+            raise ValueError(
+                f"The frame's {sign} shows that its rows are not in the order that was fitted, and a rolling "
+                "fit pairs each row with its own fit. Pass the rows in that order, or fit this frame."
+            )
+        return tables.frame_residuals(self, origin, table, y, groups, lag=lag)
+
+    def _reordering(self, origin: tables.Origin, table: Any) -> str | None:
+        """What shows, if anything does, that a frame's rows have moved since the fit."""
+        if origin.order is not None and origin.order in tables.column_names(table):
+            column = tables.frame_with(table, [origin.order]).get_column(origin.order).to_native()
+            steps = ordering.steps_along(column, self._places, self._label_positions)
+            if (steps < 0).any():
+                return f"column {origin.order!r}"
+            if steps.all():  # no ties, so the column settles it
+                return None
+        if origin.library == "pandas" and tables.as_frame(table).implementation.is_pandas():
+            assert self._values.row is not None
+            fitted, given = origin.keys.index[self._values.row.numpy(force=True)], table.index
+            if not given.equals(fitted) and given.nlevels == fitted.nlevels and given.isin(fitted).all():
+                return "index"
+        return None
+
+    def _paired(self, X: Array, y: Array | None, groups: Array | None, axis: int, lag: int) -> Array:
+        lag, values, first = checks.whole_number("lag", lag, 0), self._values, int(self._setup.intercept)
+        n_features = values.params.shape[-1] - first
+        table = prediction.new_table(X, y, values.params.new_empty(0, n_features + 1), axis)
+        shape = shapes.broadcast(table.x.shape[:-1], table.y.shape, self.shape)
+        if shape is None or table.x.shape[-2] != self.shape[-1]:
+            raise ValueError(
+                f"X of shape {tuple(table.x.shape)} does not match the rolling fit's rows, {self.shape}. "
+                + _FOR_NEW_ROWS
+            )
+        sources, known = _earlier(self._places, lag) if lag else (None, True)
+
+        def lagged(field: Tensor) -> Tensor:
+            return field if sources is None else field.gather(-1, sources.expand(self.shape))
+
+        known = (lagged(values.status) <= Status.RANK_DEFICIENT) & known
+        if groups is not None:
+            known &= self._labelled(groups)
+        predicted = values.params.new_zeros(shape)
+        for column in range(-first, n_features):  # one at a time, to copy no more than that
+            param = lagged(values.params[..., column + first]).nan_to_num(0.0, math.inf, -math.inf)
+            predicted += param if column < 0 else param * table.x[..., column].detach()
+        predicted.masked_fill_(~known, math.nan)
+        output = self._setup.output.beside(X, y)
+        return output.convert(predicted if y is None else predicted.neg_().add_(table.y.detach()))
+
+    def _labelled(self, groups: Array) -> Tensor:
+        """Which rows have a known label. A known label that is not the row's own is an error."""
+        if self._setup.labels is None:
+            raise ValueError("This fit has no groups. Leave out groups=.")
+        given, own = (
+            find_groups(self._setup.labels, groups).to(self._places.device),
+            self._places >> _GROUP_SHIFT,
+        )
+        if given.shape != own.shape[-1:] or ((given != own) & (given >= 0)).any():
+            raise ValueError(
+                "groups differs from the labels that were fitted, and a rolling fit pairs each row with its "
+                f"own fit. Pass the same rows in the same order. {_FOR_NEW_ROWS}"
+            )
+        return given >= 0
+
+    def __getitem__(self, key: Any) -> Fit:
+        """Select series or rows, as NumPy would from an array of the fit's shape."""
+        selected = super().__getitem__(key)
+        if selected.shape and _keeps_rows(key, len(self.shape)):
+            return selected
+        return Fit(selected._values, self._setup._replace(labels=None))
+
+    def group(self, label: Any) -> Fit:
+        """The fits of one series, in the input's row order."""
+        labels = self._setup.labels
+        if labels is None:
+            raise ValueError("This fit has no groups. Select a series by position, as in fit[0].")
+        position = position_of(labels, label)
+        members = self._places[(0,) * (len(self.shape) - 1)] >> _GROUP_SHIFT == position
+        return RollingFit(self[..., members]._values, self._setup._replace(labels=None))
+
+    def __repr__(self) -> str:
+        values = self._values
+        assert values.left_out is not None
+        return display.headline(self._setup, values._replace(n_rows=values.n_obs + values.left_out))
