@@ -14,8 +14,9 @@ from . import ROOT
 
 def steps(folder: Path) -> dict[str, list[str]]:
     pytest = [sys.executable, "-m", "pytest", "-q", "-rs"]
-    # Kernel tests have "cuda" in their names. The sanitizer is too slow for the largest.
-    kernel_tests = [*pytest, "tests", "-k", "cuda and not past_2_31"]
+    # Kernel tests have "cuda" in their names. The sanitizer is too slow for the largest, and a graph
+    # cannot be captured without torch's memory cache, which memcheck needs off.
+    kernel_tests = [*pytest, "tests", "-k", "cuda and not past_2_31 and not cuda_graph"]
     return {
         "tests": [*pytest, "tests", "-k", "not past_2_31"],
         "past_2_31": [*pytest, "tests", "-k", "past_2_31"],

@@ -41,6 +41,18 @@ def compile_launches(call, capability):
     return list(compiled.values())
 
 
+def fuses_into_a_lane_sum(code):
+    """Whether a fused multiply-add takes another lane's term, so that the lanes' sums may differ."""
+    shuffled = set()
+    for line in map(str.strip, code):
+        registers = re.findall(r"%\w+", line)
+        if line.startswith("shfl.sync.bfly") or (line.startswith("mov.b") and shuffled & set(registers[1:])):
+            shuffled.add(registers[0])
+        elif line.startswith("fma.") and registers[-1] in shuffled:
+            return True
+    return False
+
+
 def describe(built):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(built.asm["cubin"])
@@ -55,6 +67,7 @@ def describe(built):
         "spilled_bytes": stack,
         "shared_bytes": built.metadata.shared,
         "tf32": any(".tf32" in line for line in code),
+        "lanes_may_differ": fuses_into_a_lane_sum(code),
         "float_atomics": any(re.search(r"\b(atom|red)\.\S*\.f(16|32|64)", line) for line in code),
     }
 

@@ -50,5 +50,6 @@ def test_kernels_compile_without_tf32_or_spills(old, capability):
     assert not old or {kernel["triton"] for kernel in kernels} == {"3.6.0"}
     assert [kernel for kernel in kernels if kernel["tf32"] or kernel["float_atomics"]] == []
     assert [kernel for kernel in kernels if kernel["shared_bytes"] > 99 * 1024] == []  # sm_89's limit
+    assert [kernel for kernel in kernels if kernel["kernel"] == "_sgd" and kernel["lanes_may_differ"]] == []
     spilling = [kernel for kernel in kernels if kernel["spilled_bytes"]]
     assert [kernel for kernel in spilling if not VARIANTS[kernel["variant"]].may_spill] == []

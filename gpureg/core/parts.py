@@ -27,7 +27,7 @@ def _staged_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return _STAGED_BYTES
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return max(1 << 20, min(_STAGED_BYTES, (torch.cuda.mem_get_info(device)[0] + cached) // 16))
+    return min(_STAGED_BYTES, max(1 << 20, (torch.cuda.mem_get_info(device)[0] + cached) // 16))
 
 
 def _staged_row_bytes(rows: Rows) -> float:

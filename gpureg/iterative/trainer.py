@@ -49,13 +49,13 @@ def _scales(rows: Rows, rule: Rule) -> tuple[Scaling, Census]:
 def _give_up(runs: Runs, setting: Setting, forms: Tensor, lengths: Tensor, epoch: int) -> None:
     """End the automatic runs that even a descent without noise would not bring close in their time."""
     assert setting.terms is not None
-    items = ((runs.state[:, 0] == training.RUNNING) & (setting.terms[:, training.LEAP_UNTIL] == 0)).nonzero()[
-        :, 0
-    ]
+    stepping = (runs.state[:, 0] == training.RUNNING) & (setting.terms[:, training.LEAP_UNTIL] == 0)
+    items = stepping.nonzero()[:, 0]
     terms, forms = setting.terms[items], forms[items]
     point = torch.nn.functional.pad(runs.params[items], (0, 1), value=-1.0)
     slope = point @ forms
-    curvatures, directions = torch.linalg.eigh(forms[:, :-1, :-1].nan_to_num(0.0, 0.0, 0.0))
+    spectra = torch.linalg.eigh(forms[:, :-1, :-1].nan_to_num(0.0, 0.0, 0.0).cpu())  # safe at any batch size
+    curvatures, directions = (part.to(forms.device) for part in spectra)
     n_steps = (terms[:, training.LIMIT] - epoch) * lengths[items] / terms[:, training.DIVISOR]
     time = n_steps[:, None] * runs.rate[items] * (HOTTEST / (1 - setting.momentum))
     curvatures.clamp_(min=1e-100)

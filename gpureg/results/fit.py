@@ -126,7 +126,11 @@ class Fit(PickledByValue):
         if labels is None or group is None or group.ndim == 0:
             return None
         group = group[(0,) * (group.ndim - 1)]
-        return labels[group.to(labels.device) if isinstance(labels, Tensor) else group.numpy(force=True)]
+        if not isinstance(labels, Tensor):
+            return labels[group.numpy(force=True)]
+        if labels.is_signed():
+            return labels[group.to(labels.device)]
+        return labels.cpu()[group.cpu()].to(labels.device)  # CUDA cannot index every unsigned type
 
     @property
     def params(self) -> Array:

@@ -61,4 +61,4 @@ def launch(
         named["maxnreg"] = min(_THREAD_REGISTERS, _PROGRAM_REGISTERS // (warps * WARP))
     # The interpreter computes in NumPy, which would warn of every NaN.
     with torch.cuda.device(device.index) if device.type == "cuda" else np.errstate(all="ignore"):
-        kernel.run(*args, grid=(n_programs,), warmup=False, num_warps=warps, **_OPTIONS, **named)
+        kernel.run(*args, grid=(n_programs,), warmup=False, num_warps=warps, **(_OPTIONS | named))

@@ -249,4 +249,7 @@ def sgd(rows: Rows, setting: Setting, runs: Runs, leg: Leg, epochs: Epochs) -> N
         Form._make(map(tl.constexpr, constants)),
         warps=tiling.warps,
         maxnreg=tiling.registers,
+        # A product fused into a sum across lanes leaves them with different last bits. Their copies of
+        # the parameters would drift apart, stop in different epochs, and wait for each other for ever.
+        enable_fp_fusion=False,
     )
