@@ -132,22 +132,18 @@ class Errors(Dense):
 class Messy(Dense):
     """A tenth of the problems singular, or so nearly that they need repair, against a clean batch."""
 
-    singular: bool = True
-    repaired: bool = True
+    singular: bool = True  # whether half of that tenth is singular outright
 
     @property
     def label(self) -> str:
-        return super().label + ", 10% singular" * self.singular + ", 10% repaired" * self.repaired
+        return super().label + (", 5% singular, 5% repaired" if self.singular else ", 10% repaired")
 
     def make(self) -> tuple[Tensor, ...]:
         X, y = super().make()
+        X[::10, :, -1] = X[::10, :, 0] + X[::10, :, -1] / 2**15
+        assert (gpureg.fit(X[::10], y[::10], repair=False).status == gpureg.Status.ILL_CONDITIONED).all()
         if self.singular:
-            X[::10, :, -1] = 2 * X[::10, :, 0]
-        if self.repaired:
-            X[1::10, :, -1] = X[1::10, :, 0] + X[1::10, :, -1] / 2**15
-            assert (
-                gpureg.fit(X[1::10], y[1::10], repair=False).status == gpureg.Status.ILL_CONDITIONED
-            ).all()
+            X[::20, :, -1] = 2 * X[::20, :, 0]
         return X, y
 
     def answer(self, design: Tensor, y: Tensor) -> Tensor:

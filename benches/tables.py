@@ -79,6 +79,7 @@ def cases(quick: bool) -> Iterator[Case]:
     yield case("messy", Messy(size(1_000_000, 5), 32, 2), 1 / 3)
     yield case("messy", Messy(size(200_000, 5), 252, 5), 1 / 3)
     yield case("messy", Messy(size(100_000, 5), 252, 5, **DOUBLE), 1 / 3)
+    yield case("messy", Messy(size(200_000, 5), 252, 5, singular=False), 1 / 3)
     yield case("skewed", Skewed(size(1_000_000), 2), 1 / 2)
     yield case("gradient", Gradient(size(1_000_000, 5), 32, 2), 3, 1.5)
     yield case("gradient", Gradient(size(100_000, 5), 256, 8), 3, 1.5)

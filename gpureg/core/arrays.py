@@ -132,6 +132,15 @@ def _share(array: np.ndarray) -> Tensor:
     return torch.from_numpy(array.view(array.dtype.str) if array.dtype.kind in "iu" else array)
 
 
+def cast(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """`values.to(dtype)`. On the CPU, torch's threads would spin afterwards and slow the next kernel."""
+    narrows = values.dtype == torch.float64 and dtype == torch.float32
+    if not narrows or not values.is_cpu or values.requires_grad or torch.compiler.is_compiling():
+        return values.to(dtype)
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(values.numpy().astype(np.float32))
+
+
 def unexpanded(tensor: Tensor) -> Tensor:
     """`tensor` with each broadcast axis cut back to one entry."""
     return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]

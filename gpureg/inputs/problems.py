@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core import backends, checks
-from ..core.arrays import Array, as_tensor, gives_tensors, narrowed_frame, result_dtype, unexpanded
+from ..core.arrays import Array, as_tensor, cast, gives_tensors, narrowed_frame, result_dtype, unexpanded
 from ..core.operators import Operator
 from ..kernels.records import Rule
 from ..kernels.rows import Rows
@@ -28,7 +28,7 @@ class Output(NamedTuple):
     def convert(self, values: Tensor) -> Array:
         """Floats take `dtype`. In NumPy, a result with no axes is a scalar."""
         if values.is_floating_point():
-            values = values.to(self.dtype)
+            values = cast(values, self.dtype)
         return values.numpy(force=True)[()] if self.device is None else values.to(self.device)
 
     def beside(self, *inputs: Array) -> "Output":

@@ -42,11 +42,10 @@ def _prepare(reader: Reader, pitch: int, tile: Pointer) -> int:
 def _sum_tiles(reader: Reader, span: Span, sums: SumsView, slot: int, tile: Pointer, pace: int) -> None:
     keep_loops()
     width, n_obs = reader.n_features + 2, 0
-    run = TILE_ROWS // 2 if 12 < width <= 32 else TILE_ROWS  # the shorter tile fits the first cache
     shift, gram = places_of(sums, slot, reader.n_features)
     read_first_used(reader, span, shift)
-    for position in range(span.start, max(span.stop, span.start + 1), run):
-        count = min(run, span.stop - position)
+    for position in range(span.start, max(span.stop, span.start + 1), TILE_ROWS):
+        count = min(TILE_ROWS, span.stop - position)
         n_obs += read_weighted_tile(reader, span, position, count, shift, tile)
         following = address_of(advance(span.x, (position + count) * reader.x_row))
         ahead = Ahead(pointer(following, np.int8(0)), pace)
