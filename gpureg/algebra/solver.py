@@ -47,7 +47,7 @@ def repair_flagged(solution: Solution, rows: Rows, rule: Rule, device: torch.dev
     if not rows.n_items or int(status.max()) < Status.ILL_CONDITIONED:
         return
     flagged = (solution.status == Status.ILL_CONDITIONED).nonzero()[:, 0]
-    for items in flagged.split(max(1, _REPAIR_BYTES // sums_bytes(rows))):
+    for items in flagged.split(max(2, _REPAIR_BYTES // sums_bytes(rows))):
         put(solution, items, repair(rows.take(items), rule.take(items), device))
 
 

@@ -23,6 +23,7 @@ from .simd import (
     Pointer,
     Vector,
     advance,
+    any_lane,
     fma,
     gather,
     keep_loops,
@@ -224,15 +225,21 @@ def _fill_solution(
         rank, most = zero + np.float64(rule.intercept), where(ridge > 0.0, math.inf, n_obs)
         tss = load(work.lower, matrix - lanes, zero)
         pivot = tol = scale = zero
+        rounding = advance(pointer(rule.rounding, 0.0), item * columns * columns)
+        for i in range(columns if rule.rounding else 0):
+            noise = zero
+            for k in range(i + 1):
+                noise += abs(gather(rounding, i * columns + k, step * columns * columns, zero))
+            store(work.noise, i * lanes, noise)
         for j in range(columns):
             tol, scale = _invert_row(j, columns, work, zero)
-            if rule.rounding:
-                rounding = advance(pointer(rule.rounding, 0.0), item * columns * columns)
-                tol = _carried_rounding(rounding, step, j, columns, work, zero)
             own = advance(work.lower, j * row)
             for k in range(j):
                 store(work.scaled, k * lanes, load(own, k * lanes, zero) * load(work.pivots, k * lanes, zero))
             pivot = load(own, j * lanes, zero) - _dot(own, work.scaled, j, zero)
+            # So far `tol` is only a bound in a repair pass. It clears most pivots at far less cost.
+            if rule.rounding and (j == n_features or any_lane(~(pivot > tol))):
+                tol = _carried_rounding(rounding, step, j, columns, work, zero)
             if j == n_features:
                 break
             if not rule.rounding:  # a repair pass has the penalty in its sums

@@ -114,6 +114,7 @@ def _projected_gram(
 ) -> None:
     keep_loops()
     width, tile = reader.n_features + 2, pointer(scratch, 0.0)
+    slab = _STRIDE * max(1, 192 // width)  # rows that stay in the first cache for all their columns
     nothing = Ahead(pointer(scratch, np.int8(0)), 0)
     for item in range(first, last):
         span = locate(reader, item)
@@ -123,8 +124,10 @@ def _projected_gram(
         for position in range(span.start, max(span.stop, span.start + 1), TILE_ROWS):
             count = min(TILE_ROWS, span.stop - position)
             read_weighted_tile(reader, span, position, count, centre, tile)
-            for j in range(width - 1, -1, -1):  # in place: a column needs only those before it
-                combine(tile, count, advance(matrix, j * width), j + 1, advance(tile, j * PITCH))
+            for top in range(0, count, slab):
+                part, length = advance(tile, top), min(slab, count - top)
+                for j in range(width - 1, -1, -1):  # in place: a column needs only those before it
+                    combine(part, length, advance(matrix, j * width), j + 1, advance(part, j * PITCH))
             if power >= 0:
                 _scale_by_residuals(tile, count, width, power)
             add_gram(tile, count, width, gram, pitch, position == span.start, nothing)
