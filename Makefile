@@ -8,7 +8,7 @@ needs = $(if $(OWN_VENV),.venv/has-$(1))
 .PHONY: demo test lint bench gpu-checks
 
 demo: $(call needs,demo)
-	$(PYTHON) examples/demo.py
+	PYTHONPATH=. $(PYTHON) examples/demo.py
 
 test: $(call needs,test)
 	$(PYTHON) -m pytest -n auto --maxprocesses 4 --dist loadfile

@@ -1,6 +1,7 @@
 """The manual's code runs: docstrings, pages and examples."""
 
 import doctest
+import os
 import re
 import runpy
 import subprocess
@@ -23,6 +24,7 @@ PUBLIC |= {f"plot.{name}": getattr(gpureg.plot, name) for name in ("loss", "fit"
 def _in_an_empty_folder(tmp_path, monkeypatch):
     matplotlib.use("agg")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)  # gpureg need not be installed
     monkeypatch.syspath_prepend(ROOT / "examples")
 
 
