@@ -54,7 +54,7 @@ def _measure(
         raw = weight * mean * mean + spread
         out_of_range |= ~(raw < _LARGEST_SQUARES) | (tiny & (raw < SMALLEST_SQUARES))
         spread = tl.where(rule.intercept, spread, raw)
-        noise = put(FORM, noise, k, tl.sqrt(eps * eps * raw + _ARITHMETIC_NOISE * spread))
+        noise = put(FORM, noise, k, tl.sqrt(eps * eps * raw + spread * _ARITHMETIC_NOISE))
     return noise, spread, out_of_range
 
 

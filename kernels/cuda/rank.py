@@ -124,7 +124,7 @@ def column_scales(
     out_of_range |= ~(squares + raw < _LARGEST_SQUARES)
     out_of_range |= ~((totals.weight > _SMALLEST_SQUARES) & (totals.weight < _LARGEST_SQUARES))
     eps = tl.where(totals.ridge > 0, 0.0, tl.cast(rule.eps, tl.float64))
-    noise = eps * eps * tl.abs(raw) + _ARITHMETIC_NOISE * tl.abs(tl.where(rule.intercept, centred, raw))
+    noise = eps * eps * tl.abs(raw) + tl.abs(tl.where(rule.intercept, centred, raw)) * _ARITHMETIC_NOISE
     return tl.sqrt(noise), tl.where(rule.intercept, squares, _larger(squares, raw)), out_of_range
 
 
@@ -135,8 +135,8 @@ def judge_pivot(
     """A feature's pivot with its penalty, whether it is kept, and whether it flags its item."""
     if rule.rounding is None:  # a repair pass has the penalty in its sums
         pivot += totals.ridge
-    dropped = (_larger(pivot, _PIVOT_RESOLUTION * scale) <= tol) | (rank >= totals.most)
-    kept = ~dropped & (pivot > _larger(tol, _PIVOT_USABLE * scale))
+    dropped = (_larger(pivot, scale * _PIVOT_RESOLUTION) <= tol) | (rank >= totals.most)
+    kept = ~dropped & (pivot > _larger(tol, scale * _PIVOT_USABLE))
     return pivot, kept, ~dropped & ~(pivot > _larger(tol, scale * rule.pivot_accurate))
 
 
@@ -161,8 +161,8 @@ def conclude(
     if rule.ridge is not None and rule.rounding is None:
         rss -= totals.ridge * coef_squares
     rss = tl.where((rss > 0) & (rank < totals.most), rss, 0.0)
-    flagged |= tss < _PIVOT_USABLE * squares
-    flagged |= (rss < scale * rule.rss_accurate) & (_FLOAT64_EPS * scale > tol) & (rank < totals.most)
+    flagged |= tss < squares * _PIVOT_USABLE
+    flagged |= (rss < scale * rule.rss_accurate) & (scale * _FLOAT64_EPS > tol) & (rank < totals.most)
     fewest = tl.where(totals.ridge > 0, 1, tl.maximum(n_params, 1))
     fewest = tl.where(tl.cast(rule.min_obs, tl.int64) > 0, rule.min_obs, fewest)
     status = tl.where(flagged, _ILL_CONDITIONED, tl.where(rank < n_params, _RANK_DEFICIENT, _OK))
