@@ -111,7 +111,8 @@ def wide(shape: Shape, gpu: Gpu) -> Blocks | Panels:
         warps = 4 if width <= 32 else 8
     whole, rest = divmod(width, block)
     widths = (block,) * whole + ((max(8, power_above(rest)),) if rest else ())
-    return Blocks(widths, ceil_div(d, block), d // block, warps == 1 and not shape.aligned, warps)
+    direct = warps in (1, 8) and not shape.aligned  # eight warps would otherwise spill
+    return Blocks(widths, ceil_div(d, block), d // block, direct, warps)
 
 
 class Factor(NamedTuple):
