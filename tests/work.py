@@ -14,8 +14,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 from gpureg.core import backends, chunks
-from gpureg.kernels import records
-from gpureg.kernels.cuda import launch
+from gpureg.kernels import cuda, records
 from gpureg.kernels.flags import flag_of
 
 FREE = {
@@ -78,7 +77,7 @@ class _AsOnAGpu(TorchFunctionMode):
 
 def work_of(call, *, run_kernels=True):
     """The work of a warm `call()`. Unless the interpreter is to `run_kernels`, no output is filled in."""
-    work, interpret, wait = Work(), InterpretedFunction.run, launch.wait
+    work, interpret, wait = Work(), InterpretedFunction.run, cuda.wait
 
     def run(kernel, *arguments, **named):
         if named["warmup"]:
@@ -92,7 +91,7 @@ def work_of(call, *, run_kernels=True):
     with contextlib.ExitStack() as stack:
         for patch in (
             *(mock.patch.object(kind, "run", run) for kind in (JITFunction, InterpretedFunction)),
-            mock.patch.object(launch, "wait", lambda device: work.waits.append("wait") or wait(device)),
+            mock.patch.object(cuda, "wait", lambda device: work.waits.append("wait") or wait(device)),
             mock.patch.dict(backends._PACKAGES, cpu=backends._PACKAGES["cuda"]),
             mock.patch.dict(records._NUMPY_TYPES, clear=True),
             mock.patch.object(chunks, "_CPU_VALUES_PER_THREAD", float("inf")),

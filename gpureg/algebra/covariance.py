@@ -25,9 +25,8 @@ _PRIMITIVES = {
     "sqrt": torch.sqrt,
     "or_nan": lambda known, value: value.where(known, torch.nan),
 }
-_RULES = binder(lambda rule: rule, lambda constant: constant, _PRIMITIVES)(
-    inference
-)  # the kernels', for tensors
+# The kernels' rules, for tensors.
+_RULES = binder(lambda rule: rule, lambda constant: constant, _PRIMITIVES)(inference)
 
 
 def _bartlett_sum(blocks: Iterator[tuple[Tensor, Tensor]], lags: int) -> Tensor:

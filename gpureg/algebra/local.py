@@ -14,7 +14,7 @@ from .data import Data, factor, hides_constant
 from .projection import projected, projected_gram
 from .shared import shared_design, solve_targets
 from .solver import any_flagged, solve
-from .sums import split_off_long, sums_of
+from .sums import is_all_in_pieces, split_off_long, sums_of
 
 
 class LocalData(Data):
@@ -32,11 +32,7 @@ class LocalData(Data):
     def _one_by_one(self, rule: Rule) -> Solution:
         rows, kernels = self.rows, kernels_for(self.rows.device)
         length = kernels.piece_rows(rows)
-        if (
-            not is_resident(rows, self.device)
-            or hides_constant(rule)
-            or (rows.longest > length and rows.starts is None)
-        ):
+        if hides_constant(rule) or is_all_in_pieces(rows, self.device, length):
             return factor(self.sums(), rule)
         if rows.longest <= length:
             return kernels.solve(rows, rule)

@@ -129,6 +129,11 @@ def _share_equally(basis: Tensor, unpenalised: Solution) -> None:
         basis[items, -1, 1:-1] = coef - (coef[:, None] @ null_projector(taken(unpenalised, items)))[:, 0]
 
 
+def _give_up(solution: Solution, items: Tensor) -> None:
+    solution.status[items], solution.rank[items] = Status.ILL_CONDITIONED.value, 0
+    solution.params[items] = solution.residual_norm[items] = math.nan
+
+
 def cholesky_qr(rows: Data, rule: Rule) -> Solution:
     """Solve every item to full accuracy, with its factor. One that never settles stays ILL_CONDITIONED."""
     first_sums = rows.sums()
@@ -154,8 +159,7 @@ def cholesky_qr(rows: Data, rule: Rule) -> Solution:
         before, basis = basis, change @ basis
         settled = _drop_stale(basis, step.factor[2]) & (step.status != Status.ILL_CONDITIONED)
         unsettled = (~settled).nonzero()[:, 0]
-        step.status[unsettled], step.rank[unsettled] = Status.ILL_CONDITIONED.value, 0
-        step.params[unsettled] = step.residual_norm[unsettled] = math.nan
+        _give_up(step, unsettled)
         rss = step.residual_norm.square()
         if rule.ridge is not None:
             rss = (change[:, -1:] @ gram @ change[:, -1:].mT)[:, 0, 0].clamp(min=0) + 0 * rss  # no penalty
@@ -173,9 +177,7 @@ def cholesky_qr(rows: Data, rule: Rule) -> Solution:
         rows, rule, columns = rows.take(unsettled), rule.take(unsettled), taken(columns, unsettled)
         pending, basis, sums = pending[unsettled], basis[unsettled], taken(sums, unsettled)
     assert result is not None
-    result.status.masked_fill_(vanished, Status.ILL_CONDITIONED.value)
-    result.rank.masked_fill_(vanished, 0)
-    result.params[vanished] = result.residual_norm[vanished] = math.nan
+    _give_up(result, vanished)
     if result.has_constant is not None and len(items := result.has_constant.nonzero()[:, 0]):
         _, scale, sums = starting_point(every_row.take(items), taken(first_sums, items), True)
         total_norm[items] = _total_norm(scale, sums.gram, True)

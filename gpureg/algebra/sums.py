@@ -59,6 +59,10 @@ def _sums_of_pieces(rows: Rows, device: torch.device, length: int) -> Sums:
     return merged(sums, owners, rows.n_items)
 
 
+def is_all_in_pieces(rows: Rows, device: torch.device, length: int) -> bool:
+    return not is_resident(rows, device) or (rows.longest > length and rows.starts is None)
+
+
 def split_off_long(rows: Rows, length: int) -> tuple[Rows, Tensor]:
     """Ragged rows with the items longer than `length` emptied, and the numbers of those items."""
     starts, stops = rows.ranges()
@@ -70,7 +74,7 @@ def sums_of(rows: Rows, device: torch.device) -> Sums:
     """The moments of each item, on the device of `rows`, which are resident or a single item."""
     kernels = kernels_for(device)
     length = kernels.piece_rows(rows)
-    if not is_resident(rows, device) or (rows.longest > length and rows.starts is None):
+    if is_all_in_pieces(rows, device, length):
         return _sums_of_pieces(rows, device, length)
     if rows.longest <= length:
         return kernels.moments(rows)

@@ -12,18 +12,11 @@ from ..inputs.spec import Spec
 from ..kernels.records import Rule, Sandwich, Solution
 from ..kernels.rows import Rows
 
-_SANDWICHES = {
-    "HC0": Sandwich(),
-    "HC1": Sandwich(0, True),
-    "HC2": Sandwich(1),
-    "HC3": Sandwich(2),
-    "HAC": Sandwich(),
-}
+_SANDWICHES = {"HC0": Sandwich(), "HC1": Sandwich(0, True), "HC2": Sandwich(1), "HC3": Sandwich(2)}
 
 
 def sandwich_of(spec: Spec) -> Sandwich | None:
-    kind = _SANDWICHES.get(str(spec.cov))
-    return kind and kind._replace(lags=spec.lags)
+    return Sandwich(lags=spec.lags) if spec.cov == "HAC" else _SANDWICHES.get(str(spec.cov))
 
 
 def rule_of(rule: Rule, spec: Spec) -> Rule:

@@ -39,7 +39,7 @@ TILE_ROWS = 256
 PITCH = TILE_ROWS + 8  # keeps columns in different cache sets
 _ROWS_AHEAD = 32
 
-_LIKE = {torch.float32: np.float32(0), torch.float64: np.float64(0)}
+LIKE = {torch.float32: np.float32(0), torch.float64: np.float64(0)}
 
 
 class Reader(NamedTuple):
@@ -88,9 +88,9 @@ def reader_of(rows: Rows) -> Reader:
         x.data_ptr(),
         y.data_ptr(),
         address(rows.weights),
-        _LIKE[x.dtype],
-        _LIKE[y.dtype],
-        _LIKE[weights.dtype],
+        LIKE[x.dtype],
+        LIKE[y.dtype],
+        LIKE[weights.dtype],
         x_row,
         x_column,
         y.stride(-1),
@@ -107,6 +107,11 @@ def reader_of(rows: Rows) -> Reader:
         rows.cut,
         rows.longest,
     )
+
+
+def layout_of(reader: Reader) -> tuple[Any, ...]:
+    """The fields that follow x, y and the weights, for a plan to put other data before them."""
+    return reader[Reader._fields.index("weights") + 1 :]
 
 
 def new_tile(n_columns: int) -> torch.Tensor:

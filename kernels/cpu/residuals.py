@@ -4,13 +4,12 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..predictions import ANSWERED, Predictors
 from ..rows import Rows
 from .launch import address, inline, kernel, parallel_for, scratch
-from .reader import BLOCK, TILE_ROWS, Reader, locate, reader_of, row_at
+from .reader import BLOCK, LIKE, TILE_ROWS, Reader, locate, reader_of, row_at
 from .simd import (
     Pointer,
     advance,
@@ -29,10 +28,9 @@ from .simd import (
 _PIECE_ROWS = 1 << 15  # long items are cut, so that every core has work
 _CYCLES_AT_ONCE = 1 << 28  # Ctrl-C is heard between tasks
 _ROWS_AHEAD = 16
-_LIKE = {torch.float32: np.float32(0), torch.float64: np.float64(0)}
 
 
-class Job(NamedTuple):
+class Request(NamedTuple):
     """`Predictors` and the output, as addresses; 0 for none."""
 
     params: int
@@ -46,12 +44,12 @@ class Job(NamedTuple):
 
 
 @inline
-def _locate_fit(job: Job, fit: int, d: int) -> tuple[Pointer, float, float]:
+def _locate_fit(request: Request, fit: int, d: int) -> tuple[Pointer, float, float]:
     """A fit's slopes, what a NaN among them stands for, and its constant."""
-    status = pointer(job.status, np.int8(0))[fit] if job.status else 0
+    status = pointer(request.status, np.int8(0))[fit] if request.status else 0
     absent = 0.0 if (ANSWERED >> status) & 1 else math.nan
-    own = advance(pointer(job.params, 0.0), fit * job.n_params)
-    return advance(own, job.n_params - d), absent, _or(own[0], absent) if job.n_params > d else absent
+    own = advance(pointer(request.params, 0.0), fit * request.n_params)
+    return advance(own, request.n_params - d), absent, _or(own[0], absent) if request.n_params > d else absent
 
 
 @inline
@@ -60,22 +58,28 @@ def _or(param: float, absent: float) -> float:
 
 
 @kernel
-def _row_residuals(reader: Reader, job: Job, first: int, last: int, _: int) -> None:
+def _row_residuals(reader: Reader, request: Request, first: int, last: int, _: int) -> None:
     """Dense items of one row each, along one axis."""
     keep_loops()
     d, x_step, y_step = reader.n_features, reader.levels[0, 1], reader.levels[0, 2]
-    x, y, out = pointer(reader.x, reader.x_like), pointer(reader.y, reader.y_like), pointer(job.out, job.like)
-    owners = pointer(job.owners, 0)
+    x, y, out = (
+        pointer(reader.x, reader.x_like),
+        pointer(reader.y, reader.y_like),
+        pointer(request.out, request.like),
+    )
+    owners = pointer(request.owners, 0)
     for item in range(first, last):
         fit, value = item, math.nan
-        if job.owners:
+        if request.owners:
             fit = owners[item]
-            prefetch(pointer(job.params, 0.0), owners[min(item + _ROWS_AHEAD, last - 1)] * job.n_params + 1)
+            prefetch(
+                pointer(request.params, 0.0), owners[min(item + _ROWS_AHEAD, last - 1)] * request.n_params + 1
+            )
         if fit >= 0:
-            slopes, absent, value = _locate_fit(job, fit, d)
+            slopes, absent, value = _locate_fit(request, fit, d)
             for j in range(d):
                 value += _or(slopes[j], absent) * x[item * x_step + j * reader.x_column]
-        out[item] = value if job.predicts else y[item * y_step] - value
+        out[item] = value if request.predicts else y[item * y_step] - value
 
 
 @inline
@@ -109,19 +113,22 @@ def _predict_tile(reader: Reader, x: Pointer, count: int, factors: Pointer, tile
 
 
 @kernel
-def _residuals(reader: Reader, job: Job, first: int, last: int, space: int) -> None:
+def _residuals(reader: Reader, request: Request, first: int, last: int, space: int) -> None:
     keep_loops()
     d, tile, zero = reader.n_features, pointer(space, 0.0), splat(0.0, BLOCK)
     factors = advance(tile, TILE_ROWS)
-    item, piece = first // job.n_pieces, first % job.n_pieces
+    item, piece = first // request.n_pieces, first % request.n_pieces
     for _ in range(first, last):
         span = locate(reader, item)
-        fit, factors[0] = pointer(job.owners, 0)[item] if job.owners else item, math.nan
+        fit, factors[0] = pointer(request.owners, 0)[item] if request.owners else item, math.nan
         if fit >= 0:
-            slopes, absent, factors[0] = _locate_fit(job, fit, d)
+            slopes, absent, factors[0] = _locate_fit(request, fit, d)
             for j in range(d):
                 factors[1 + j] = _or(slopes[j], absent)
-        out, start = advance(pointer(job.out, job.like), span.output), span.start + piece * _PIECE_ROWS
+        out, start = (
+            advance(pointer(request.out, request.like), span.output),
+            span.start + piece * _PIECE_ROWS,
+        )
         stop = min(start + _PIECE_ROWS, span.stop)
         tail = start if reader.row_index else stop - max(0, stop - start) % BLOCK
         for row in range(start, tail, TILE_ROWS):
@@ -130,15 +137,15 @@ def _residuals(reader: Reader, job: Job, first: int, last: int, space: int) -> N
             y, step = advance(span.y, row * reader.y_row), reader.y_row
             for t in range(0, count, BLOCK):
                 values = load(tile, t, zero)
-                if not job.predicts:
+                if not request.predicts:
                     values = (load(y, t, zero) if step == 1 else gather(y, t * step, step, zero)) - values
                 store(out, row + t, values)
         for position in range(tail, stop):
             row, value = row_at(reader, position), factors[0]
             for j in range(d):
                 value += factors[1 + j] * span.x[row * reader.x_row + j * reader.x_column]
-            out[row] = value if job.predicts else span.y[row * reader.y_row] - value
-        item, piece = (item + 1, 0) if piece + 1 == job.n_pieces else (item, piece + 1)
+            out[row] = value if request.predicts else span.y[row * reader.y_row] - value
+        item, piece = (item + 1, 0) if piece + 1 == request.n_pieces else (item, piece + 1)
 
 
 def residuals(rows: Rows, fits: Predictors, out: Tensor, predicts: bool = False) -> None:
@@ -149,7 +156,7 @@ def residuals(rows: Rows, fits: Predictors, out: Tensor, predicts: bool = False)
     """
     reader, n_pieces = reader_of(rows), max(1, -(-rows.longest // _PIECE_ROWS))
     addresses = address(fits.params), address(fits.status), address(fits.owners)
-    job = Job(*addresses, fits.params.shape[-1], address(out), _LIKE[out.dtype], predicts, n_pieces)
+    request = Request(*addresses, fits.params.shape[-1], address(out), LIKE[out.dtype], predicts, n_pieces)
     in_a_line = (
         rows.starts is None and rows.problems is None and rows.index is None and len(reader.levels) == 1
     )
@@ -157,7 +164,7 @@ def residuals(rows: Rows, fits: Predictors, out: Tensor, predicts: bool = False)
 
     def task(first: int, last: int) -> None:
         space = scratch(TILE_ROWS + reader.n_features + 1)
-        run(reader, job, first, last, space.address)
+        run(reader, request, first, last, space.address)
 
     cost = 30 + min(rows.longest, _PIECE_ROWS) * (reader.n_features + 2) // 2
     parallel_for(task, rows.n_items * n_pieces, cost, max(1, _CYCLES_AT_ONCE // cost))

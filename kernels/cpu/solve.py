@@ -9,7 +9,7 @@ from .factor import factor_cost, factor_values, fill_solution, lanes_for
 from .gram import gram_pitch, sums_at, sums_values
 from .launch import addresses, is_small, parallel_for, scratch
 from .moments import Summer, moments_cost, piece_rows, plain_summer
-from .reader import PITCH, reader_of
+from .reader import PITCH, layout_of, reader_of
 
 ABSENT = 0
 
@@ -48,7 +48,7 @@ def prepared(rows: Rows, rule: Rule, out: Solution) -> Callable[..., None] | Non
     if rows.longest > piece_rows(rows) or not is_small(n_items, moments_cost(rows) + factor_cost(d)):
         return None
     work_values, lanes = _work_values(gram_pitch(d) * PITCH, d), lanes_for(d)
-    n_values, layout = work_values + n_items * sums_values(d), reader[3:]
+    n_values, layout = work_values + n_items * sums_values(d), layout_of(reader)
     view, (summer, extra) = addresses(RuleView.of(rule, CPU)), plain_summer(rows, reader)
     shift, gram, squares, n_obs, poisoned, pitch = like = sums_at(8 * work_values, n_items, d)
     add_up = summer.entry(reader, 0, 0, like, 0, 0, *extra)

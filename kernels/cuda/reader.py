@@ -82,6 +82,11 @@ def reader_of(rows: Rows) -> Reader:
     return Reader._make((*tensors, tuple(levels), *strides, *sizes, rows.omit_nan, _VECTORS[vector]))
 
 
+def layout_of(reader: Reader) -> tuple[Any, ...]:
+    """The fields that follow x, y and the weights, for a plan to put other data before them."""
+    return reader[Reader._fields.index("weights") + 1 :]
+
+
 @triton.jit
 def _aligned(reader: Reader, count: tl.tensor) -> tl.tensor:
     """A stride or width of x, unchanged, in a form that shows the compiler it is whole vectors."""

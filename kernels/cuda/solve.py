@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 
 from ..records import Rule, RuleView, Solution
 from ..rows import Rows
-from . import launch as launching
 from . import plan
 from .factor import fill_solution
 from .lanes import lane_items
@@ -17,7 +15,7 @@ from .launch import gpu_of, launch, launcher
 from .moments import moments_between, piece_rows
 from .narrow_factor import factor_columns
 from .narrow_moments import sum_columns
-from .reader import Reader, locate, reader_of
+from .reader import Reader, layout_of, locate, reader_of
 
 ABSENT = None
 
@@ -75,12 +73,7 @@ def prepared(rows: Rows, rule: Rule, out: Solution) -> Callable[..., None] | Non
     )
     if relaunch is None:
         return None
-    layout, view = reader[3:], view._replace(ridge=None, flag=None, gate=None)
+    layout, view = layout_of(reader), view._replace(ridge=None, flag=None, gate=None)
     return lambda sources, ridge, fields: relaunch(
         sources + layout, view.readdressed(ridge, device), fields, *sizes
     )
-
-
-def wait(device: torch.device) -> None:
-    """Until the current stream of `device` has done its work."""
-    launching.wait(device)
