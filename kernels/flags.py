@@ -10,7 +10,7 @@ class Flag:
 
     def __init__(self, device: torch.device) -> None:
         words = torch.zeros(6, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
-        self.word, self.stage_words = words[:1], words[4:]  # for repair, and for `Job.flags`
+        self.word, self.stage_words = words[:1], words[4:]  # for repair, and for `StageJob.flags`
         self.gate, self.ticket = torch.zeros(1, dtype=torch.int32, device=device), 3
         self.addresses, self._value = (self.word.data_ptr(), self.gate.data_ptr()), words.numpy()
 

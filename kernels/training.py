@@ -35,11 +35,11 @@ LEVEL = 13  # the size of the terms that the optimum's intercept balances
 OFF_CENTRE = 14  # 1 if the moments were taken too far from the mean
 N_TERMS = 15
 
-# The entries of `Job.numbers`. The K rates follow them.
+# The entries of `StageJob.numbers`. The K rates follow them.
 EPS, FEWEST_ROWS, TOL, MOST_EPOCHS, ROW_BUDGET, BATCH_SIZE, MOMENTUM = range(7)
 N_NUMBERS = 7
 
-# The entries of `Job.flags`: some item's moments or optimum need more digits, and some run goes on.
+# The entries of `StageJob.flags`: some item's moments or optimum need more digits, and some run goes on.
 DOUBTFUL, UNFINISHED = range(2)
 
 # The stages that `each_item` runs. They are the functions of these names in `math/`.
@@ -99,7 +99,7 @@ N_TOTALS = 6
 N_COUNTS = 3  # `variances` starts with so many of them
 
 
-class Job(NamedTuple):
+class StageJob(NamedTuple):
     """The tensors that a stage of `each_item` reads and writes: contiguous, and float64 unless marked.
 
     One that is None reads as zeros, and what is written to it is dropped.
@@ -157,9 +157,9 @@ class Job(NamedTuple):
 class Sizes(NamedTuple):
     n_slots: Any  # the items to visit
     n_features: Any
-    lead: Any  # 1 if `Job.answer` starts with an intercept, else 0
+    lead: Any  # 1 if `StageJob.answer` starts with an intercept, else 0
     n_rates: Any = 1
-    n_totals: Any = 0  # columns of `Job.totals`
+    n_totals: Any = 0  # columns of `StageJob.totals`
     n_rows: Any = 0  # of dense items
     n_entries: Any = 0  # in each run's history
     epoch_entries: Any = 0  # of those, for each epoch or iteration

@@ -182,8 +182,8 @@ def stages(d, moments=True, dtype=F32):
     }
     absent = "losses" if dtype == F32 else "losses32 answer32"
     absent += " totals first_totals power_norm" if moments else " shift gram squares best forms powers items"
-    names = set(training.Job._fields) - set(absent.split())
-    job = training.Job(**{name: empty(1, dtype=types.get(name, F64)) for name in names})
+    names = set(training.StageJob._fields) - set(absent.split())
+    job = training.StageJob(**{name: empty(1, dtype=types.get(name, F64)) for name in names})
     policy = training.Policy(has_moments=moments, has_forms=moments)
     for stage in (
         training.PREPARE,

@@ -19,7 +19,7 @@ from ..inputs.spec import Inputs, spec_of
 from ..kernels import training
 from ..kernels.records import allocate
 from ..kernels.rows import Rows
-from ..kernels.training import Job, Policy, Sizes
+from ..kernels.training import Policy, Sizes, StageJob
 
 
 class LossAndGrad(NamedTuple):
@@ -90,14 +90,14 @@ def _means(sums: Tensor, problems: Problems) -> tuple[Tensor, Tensor]:
     """The loss and the gradient, in the type of the results."""
     (n_items, n_totals), device, dtype = sums.shape, sums.device, problems.output.dtype
     loss, grad = allocate((n_items,), device, dtype), allocate((n_items, problems.n_params), device, dtype)
-    job = Job(totals=sums, **typed("losses", loss), **typed("answer", grad))
+    job = StageJob(totals=sums, **typed("losses", loss), **typed("answer", grad))
     sizes = Sizes(n_items, problems.rows.n_features, int(problems.intercept), n_totals=n_totals)
     kernels_for(device).each_item(training.MEAN_LOSS, job, sizes, Policy(), device)
     return loss, grad
 
 
 def typed(name: str, tensor: Tensor) -> dict[str, Tensor]:
-    """`tensor` under the one of two fields of a `Job` that has its type."""
+    """`tensor` under the one of two fields of a `StageJob` that has its type."""
     return {name if tensor.dtype == torch.float64 else f"{name}32": tensor}
 
 

@@ -20,7 +20,7 @@ from ..kernels.flags import flag_of
 from ..kernels.math.curvature import EXACT_ROW_SUMS, SQUARED_IN_STAGE
 from ..kernels.records import allocate
 from ..kernels.rows import Rows
-from ..kernels.training import EpochRange, Job, Policy, Progress, Sizes
+from ..kernels.training import EpochRange, Policy, Progress, Sizes, StageJob
 from ..results.values import Training, Values
 from .loss import typed
 from .options import Rates
@@ -28,7 +28,7 @@ from .tables import float64_table, remembered
 
 
 class Limits(NamedTuple):
-    """The last entries of `Job.numbers` before the rates."""
+    """The last entries of `StageJob.numbers` before the rates."""
 
     tol: float
     most_epochs: int
@@ -92,7 +92,7 @@ class ChunkRuns:
             float64_table, ((eps, max(1, self.rule.min_obs), *numbers, *rates.values),), device
         )
         rounds = problems.output.dtype == torch.float32 and not rates.sweep
-        self.job = Job(
+        self.job = StageJob(
             numbers=table,
             starts=rows.starts,
             stops=rows.stops,
@@ -110,7 +110,7 @@ class ChunkRuns:
             loss_sums=allocate((*shape, 3), device),
         )
 
-    def _stage(self, stage: int, job: Job, sizes: Sizes, doubts: bool = False) -> None:
+    def _stage(self, stage: int, job: StageJob, sizes: Sizes, doubts: bool = False) -> None:
         policy = self.policy._replace(doubts=True) if doubts else self.policy
         self._kernels.each_item(stage, job, sizes, policy, self._device)
 

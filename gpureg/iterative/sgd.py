@@ -141,7 +141,7 @@ class Sgd(NamedTuple):
 
 
 def _prepare(runs: ChunkRuns) -> Tensor | None:
-    """Learn what the options need to know of the rows. Returns `Job.first_totals`."""
+    """Learn what the options need to know of the rows. Returns `StageJob.first_totals`."""
     rows, policy, init = runs.rows, runs.policy, runs.job.init
     if policy.has_moments:
         runs.prepare_from_moments(rows.device)

@@ -132,7 +132,7 @@ def _descend(job: _Launch, first: int, last: int, space: int, like: Any, lanes_l
 def descend(forms: Tensor, terms: Tensor, tols: Tensor, progress: Progress, span: EpochRange) -> None:
     """Descend through one range at `progress.rate`. The loss is `v' forms v / 2`, with v = (params, -1).
 
-    The tensors are as in `Job`. The history may end before the range does.
+    The tensors are as in `StageJob`. The history may end before the range does.
     """
     n_params, n_rates = forms.shape[1] - 1, tols.shape[1]
     n_slots = forms.shape[0] if span.items is None else span.items.shape[0]

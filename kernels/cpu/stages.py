@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 from .. import training
 from ..math import binder, finishing, preparing, units
 from ..math.memory import At
-from ..training import Job, Policy, Sizes
+from ..training import Policy, Sizes, StageJob
 from .launch import inline, kernel, parallel_for
 from .simd import keep_loops, pointer
 
@@ -110,34 +110,34 @@ _PREPARING, _UNITS, _FINISHING = map(_bound, (preparing, units, finishing))
 
 
 @inline
-def _at(job: Job, sizes: Sizes, policy: Policy, slot: int) -> At:
+def _at(job: StageJob, sizes: Sizes, policy: Policy, slot: int) -> At:
     item = pointer(job.items, 0)[slot] if job.items else slot
     return At(slot, item, np.int64(0), np.int64(1), 0.0, sizes.n_features, sizes, policy)
 
 
 @kernel
-def _prepare(job: Job, sizes: Sizes, policy: Policy, first: int, last: int) -> None:
+def _prepare(job: StageJob, sizes: Sizes, policy: Policy, first: int, last: int) -> None:
     keep_loops()
     for slot in range(first, last):
         _PREPARING.prepare(job, _at(job, sizes, policy, slot))
 
 
 @kernel
-def _unscale(job: Job, sizes: Sizes, policy: Policy, first: int, last: int) -> None:
+def _unscale(job: StageJob, sizes: Sizes, policy: Policy, first: int, last: int) -> None:
     keep_loops()
     for slot in range(first, last):
         _UNITS.unscale(job, _at(job, sizes, policy, slot))
 
 
 @kernel
-def _finish(job: Job, sizes: Sizes, policy: Policy, first: int, last: int) -> None:
+def _finish(job: StageJob, sizes: Sizes, policy: Policy, first: int, last: int) -> None:
     keep_loops()
     for slot in range(first, last):
         _FINISHING.finish(job, _at(job, sizes, policy, slot))
 
 
 @kernel
-def _mean_loss(job: Job, sizes: Sizes, policy: Policy, first: int, last: int) -> None:
+def _mean_loss(job: StageJob, sizes: Sizes, policy: Policy, first: int, last: int) -> None:
     keep_loops()
     for slot in range(first, last):
         _FINISHING.mean_loss(job, _at(job, sizes, policy, slot))
@@ -151,10 +151,10 @@ _KERNELS = {
 }
 
 
-def each_item(stage: int, job: Job, sizes: Sizes, policy: Policy, device: torch.device) -> None:
+def each_item(stage: int, job: StageJob, sizes: Sizes, policy: Policy, device: torch.device) -> None:
     """Run a stage for each of `job.items`."""
     addresses, run = (
-        Job._make([0 if tensor is None else tensor.data_ptr() for tensor in job]),
+        StageJob._make([0 if tensor is None else tensor.data_ptr() for tensor in job]),
         _KERNELS[stage],
     )
     width = sizes.n_features + 2

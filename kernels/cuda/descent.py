@@ -172,7 +172,7 @@ def _wide_descend(
 def descend(forms: Tensor, terms: Tensor, tols: Tensor, progress: Progress, span: EpochRange) -> None:
     """Descend through one range at `progress.rate`. The loss is `v' forms v / 2`, with v = (params, -1).
 
-    The tensors are as in `Job`. The history may end before the range does.
+    The tensors are as in `StageJob`. The history may end before the range does.
     """
     p, n_rates, device = forms.shape[1] - 1, tols.shape[1], forms.device
     n_slots = forms.shape[0] if span.items is None else len(span.items)

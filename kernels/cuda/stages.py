@@ -7,7 +7,7 @@ import triton.language as tl
 from .. import training
 from ..math import binder, finishing, preparing, units
 from ..math.memory import At
-from ..training import Job, Policy, Sizes
+from ..training import Policy, Sizes, StageJob
 from . import launch, rules, training_plan
 from .plan import ceil_div
 
@@ -73,7 +73,7 @@ _PRIMITIVES = {
     **{name: getattr(rules.RANK, name) for name in ("where", "abs", "sqrt", "or_nan", "tl", "Real", "Mask")},
     **dict.fromkeys(("INT8", "INT32", "INT64", "FLOAT32", "FLOAT64"), tl.constexpr(0)),  # pointers have types
     **{"read": _read, "write": _write, "get": _get, "put": _put, "total": _total, "largest": _largest},
-    **{"any_item": _any_item, "single": _single, "sync": _sync, "Job": Job, "At": At},
+    **{"any_item": _any_item, "single": _single, "sync": _sync, "StageJob": StageJob, "At": At},
 }
 _CONSTANTS = {value: tl.constexpr(value) for value in (False, True)}
 _bound = binder(triton.jit, tl.constexpr, _PRIMITIVES)
@@ -83,7 +83,7 @@ _finish, _mean_loss = _bound(finishing).finish, _bound(finishing).mean_loss
 
 @triton.jit(do_not_specialize=list(Sizes._fields))
 def _each_item(
-    job: Job,
+    job: StageJob,
     policy: Policy,
     n_slots: tl.tensor,
     n_features: tl.tensor,
@@ -113,7 +113,7 @@ def _each_item(
         _mean_loss(job, at)
 
 
-def each_item(stage: int, job: Job, sizes: Sizes, policy: Policy, device: torch.device) -> None:
+def each_item(stage: int, job: StageJob, sizes: Sizes, policy: Policy, device: torch.device) -> None:
     """Run a stage for each of `job.items`."""
     tile = training_plan.item_tile(sizes.n_features, policy.has_moments)
     # These choose which tensors there are, so as constants they cost no further compilation.

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from .launch import WARP, Gpu
-from .plan import WIDEST_NARROW, Shape, ceil_div, power_above
+from .plan import WIDEST_NARROW, Shape, Tile, ceil_div, power_above
 
 PACKED_ITEMS = 16  # in one program: a packed column of a row is then two whole sectors of float32
 
@@ -79,12 +79,6 @@ def sgd(shape: Shape, load: Load, gpu: Gpu) -> Sgd:
     warps = min(max(1, rows * columns // (WARP * min(most, 8)), rows // WARP), most_warps)
     small = most == 32 and rows * columns <= 8 * WARP * warps and not load.weighted  # so it needs many warps
     return Sgd(1, rows, columns, 0, warps, shape.n_items, 0, 96 if small else 255)
-
-
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    warps: int
 
 
 def item_tile(n_features: int, has_moments: bool) -> Tile:

@@ -1,7 +1,7 @@
 """The loss of any parameters from an item's moments, and how near the optimum is close."""
 
 from ..rules import FLOAT64_EPS
-from ..training import Job
+from ..training import StageJob
 from .memory import FLOAT64, At, any_item, get, read, total
 from .primitives import Mask, Real, sqrt, where
 from .units import INFINITY, best_coefficient, best_intercept, known, moments_of
@@ -38,13 +38,13 @@ def allowance_of(
     return where(allowed + least < INFINITY, allowed, 0.0)
 
 
-def _factor(job: Job, at: At, place: int, j: int, from_best: Mask) -> Real:
+def _factor(job: StageJob, at: At, place: int, j: int, from_best: Mask) -> Real:
     """Of column j in the residual of the coefficients at `place`, or in its difference from the best's."""
     coef = read(job.answer, place + j, j < at.d)
     return where(from_best, coef - known(best_coefficient(job, at, j)), where(j == at.d, -1.0, coef))
 
 
-def _mean_and_variance(job: Job, at: At, place: int, weight: Real, from_best: Mask) -> tuple[Real, Real]:
+def _mean_and_variance(job: StageJob, at: At, place: int, weight: Real, from_best: Mask) -> tuple[Real, Real]:
     """Of `factors @ row`. Rounding may leave less than zero; an overflow must not pass for it."""
     mean, offset, squares = at.zero, at.zero, at.zero
     for first in range(0, at.d + 1, at.step):
@@ -59,7 +59,7 @@ def _mean_and_variance(job: Job, at: At, place: int, weight: Real, from_best: Ma
     return mean, abs(squares - offset * offset)
 
 
-def measure(job: Job, at: At, run: int, intercept: Real, weight: Real, level: Real) -> tuple[Real, Real]:
+def measure(job: StageJob, at: At, run: int, intercept: Real, weight: Real, level: Real) -> tuple[Real, Real]:
     """For a run in `job.answer`: the rss, and at least the loss above the optimum, but for rounding.
 
     Both are measured from the optimum, so that no digits are lost in a difference of losses.

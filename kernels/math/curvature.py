@@ -1,6 +1,6 @@
 """The loss as a quadratic form in training units, and a bound on its largest curvature."""
 
-from ..training import Job
+from ..training import StageJob
 from .memory import FLOAT64, At, get, largest, read, single, sync, total, write
 from .primitives import Real, or_nan, sqrt, where
 from .units import moments_of, units_of
@@ -9,7 +9,7 @@ EXACT_ROW_SUMS = 2  # features up to which the row sums are exact for standardiz
 SQUARED_IN_STAGE = 8  # and up to which a stage squares the Hessian itself
 
 
-def _scaled(job: Job, at: At, j: int, weight: Real) -> tuple[Real, Real, Real, Real]:
+def _scaled(job: StageJob, at: At, j: int, weight: Real) -> tuple[Real, Real, Real, Real]:
     """A column's offset, variance, scale, and mean in training units. Column -1 is the constant."""
     offset, mean, variance = moments_of(job, at, j, weight)
     centre, scale = units_of(job, at, j)
@@ -17,7 +17,7 @@ def _scaled(job: Job, at: At, j: int, weight: Real) -> tuple[Real, Real, Real, R
     return offset, variance, scale, where(j < 0, constant, (mean - centre) * scale)
 
 
-def set_forms(job: Job, at: At, weight: Real, ridge: Real) -> Real:
+def set_forms(job: StageJob, at: At, weight: Real, ridge: Real) -> Real:
     """Returns the largest row sum of the Hessian, which bounds its eigenvalues (Gershgorin, 1931)."""
     bound, every = at.zero, at.zero
     for first in range(0, at.d + 2, at.step):
@@ -55,7 +55,7 @@ def _square(at: At, source: Real, pitch: int, unit: Real, target: Real) -> Real:
     return bound
 
 
-def curvature_of(job: Job, at: At, bound: Real) -> Real:
+def curvature_of(job: StageJob, at: At, bound: Real) -> Real:
     """`bound`, tightened by the largest row sum of (Hessian / bound)^4: mostly to within a tenth.
 
     For wide items that is a matter for matrix products, and comes as `job.power_norm`.

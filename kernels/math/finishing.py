@@ -16,7 +16,7 @@ from ..training import (
     TOL,
     TSS,
     UNFINISHED,
-    Job,
+    StageJob,
 )
 from .closeness import measure, penalty_of
 from .memory import FLOAT32, FLOAT64, INT8, INT32, INT64, At, any_item, get, put, read, sync, total, write
@@ -27,7 +27,7 @@ from .units import best_coefficient, counts_of, moments_of, number, to_user, uni
 _BLOWN_UP = 100.0  # times both the first loss and the loss at zero
 
 
-def _would_settle(job: Job, at: At, run: int) -> Mask:
+def _would_settle(job: StageJob, at: At, run: int) -> Mask:
     """Whether a step of full-batch descent would now move no parameter by more than TOL."""
     rate, tol, n_moving = get(job.rate, run, FLOAT64), number(job, at, TOL), at.zero
     for first in range(0, at.d + 1, at.step):
@@ -41,7 +41,7 @@ def _would_settle(job: Job, at: At, run: int) -> Mask:
     return n_moving == 0.0
 
 
-def _hand_over(job: Job, at: At, run: int, intercept: Real, answered: Mask) -> Real:
+def _hand_over(job: StageJob, at: At, run: int, intercept: Real, answered: Mask) -> Real:
     """Put NaN in `job.answer` where there is none, and round it. Returns the number of dropped columns."""
     place, n_dropped = run * (at.d + at.sizes.lead), at.zero
     for first in range(0, at.d + at.sizes.lead, at.step):
@@ -57,7 +57,7 @@ def _hand_over(job: Job, at: At, run: int, intercept: Real, answered: Mask) -> R
     return n_dropped
 
 
-def _end_history(job: Job, at: At, k: int, n_iter: Real) -> None:
+def _end_history(job: StageJob, at: At, k: int, n_iter: Real) -> None:
     """NaN after a run's last entry."""
     place, nan = (at.slot * at.sizes.n_rates + k) * at.sizes.n_entries, or_nan(at.zero != 0.0, at.zero)
     n_written = n_iter * at.sizes.epoch_entries
@@ -69,7 +69,7 @@ def _end_history(job: Job, at: At, k: int, n_iter: Real) -> None:
             write(job.losses32, place + entry, nan, unwritten, FLOAT32)
 
 
-def finish(job: Job, at: At) -> None:
+def finish(job: StageJob, at: At) -> None:
     """A stage. Without moments, `job.totals` is from a pass at each run's parameters. Raises UNFINISHED."""
     terms, ridge = at.item * N_TERMS, get(job.ridge, at.item, FLOAT64)
     for k in range(at.sizes.n_rates):
@@ -128,7 +128,7 @@ def finish(job: Job, at: At) -> None:
         _end_history(job, at, k, n_iter)
 
 
-def mean_loss(job: Job, at: At) -> None:
+def mean_loss(job: StageJob, at: At) -> None:
     """A stage: the loss and its gradient, from their sums in `job.totals`."""
     _, poisoned, weight = counts_of(job, at, at.item)
     weight, totals, width = or_nan(~poisoned, weight), at.item * at.sizes.n_totals, at.d + at.sizes.lead

@@ -28,7 +28,7 @@ from ..training import (
     RUNNING,
     TOL,
     WEIGHT_SCALE,
-    Job,
+    StageJob,
 )
 from .closeness import AIM, allowance_of, measure, penalty_of
 from .curvature import curvature_of, set_forms
@@ -62,7 +62,7 @@ def has_no_answer(status: Real, poisoned: Mask) -> Mask:
     return poisoned | ((status > RANK_DEFICIENT) & (status < NOT_CONVERGED))
 
 
-def _set_term(job: Job, at: At, column: int, value: Real) -> None:
+def _set_term(job: StageJob, at: At, column: int, value: Real) -> None:
     put(job.terms, at.item * N_TERMS + column, value, FLOAT64)
 
 
@@ -71,7 +71,7 @@ def _is_lost(square: Real, weight: Real) -> Mask:
     return ~((square * where(weight < 1.0, weight, 1.0) > _SMALLEST_SQUARE) & (square < INFINITY))
 
 
-def _survey_optimum(job: Job, at: At, n_obs: Real, poisoned: Mask, weight: Real, ridge: Real) -> tuple:
+def _survey_optimum(job: StageJob, at: At, n_obs: Real, poisoned: Mask, weight: Real, ridge: Real) -> tuple:
     """The best status, the least penalised rss, the allowance and the level. Raises DOUBTFUL."""
     size, level, coef_squares, error_scale = at.zero, at.zero, at.zero, at.zero
     given, n_lost, n_off_centre = abs(best_intercept(job, at)), at.zero, at.zero
@@ -113,7 +113,7 @@ def _survey_optimum(job: Job, at: At, n_obs: Real, poisoned: Mask, weight: Real,
     )
 
 
-def _set_sgd_terms(job: Job, at: At, n_obs: Real) -> None:
+def _set_sgd_terms(job: StageJob, at: At, n_obs: Real) -> None:
     """Those that depend on an item's length."""
     length = get(job.stops, at.item, INT64) - get(job.starts, at.item, INT64) + at.sizes.n_rows
     limit, budget = number(job, at, MOST_EPOCHS), number(job, at, ROW_BUDGET)
@@ -140,7 +140,7 @@ def _fine_tol(gain: Real, rate: Real, n_moves: Real, best_size: Real, coarsest: 
     return where(tol < coarsest, tol, coarsest)
 
 
-def prepare(job: Job, at: At) -> None:
+def prepare(job: StageJob, at: At) -> None:
     """A stage. Without moments, FIRST_LOSS is the penalty alone, and `job.answer` holds the start."""
     n_obs, poisoned, weight = counts_of(job, at, at.item)
     ridge = get(job.ridge, at.item, FLOAT64)

@@ -6,18 +6,18 @@ so it is never trained.
 
 import math
 
-from ..training import EPS, N_COUNTS, N_OBS, POISONED, WEIGHT, Job
+from ..training import EPS, N_COUNTS, N_OBS, POISONED, WEIGHT, StageJob
 from .memory import FLOAT64, INT8, INT64, At, get, largest, put, read, total, write
 from .primitives import Mask, Real, sqrt, where
 
 INFINITY = math.inf
 
 
-def number(job: Job, at: At, entry: int) -> Real:
+def number(job: StageJob, at: At, entry: int) -> Real:
     return get(job.numbers, at.item * 0 + entry, FLOAT64)
 
 
-def counts_of(job: Job, at: At, row: int) -> tuple[Real, Mask, Real]:
+def counts_of(job: StageJob, at: At, row: int) -> tuple[Real, Mask, Real]:
     """The rows used, whether any poisons the item, and their weight: from the moments or `row` of totals."""
     place = row * at.sizes.n_totals
     n_obs = get(job.n_obs, at.item, INT64) + get(job.totals, place + N_OBS, FLOAT64)
@@ -26,7 +26,7 @@ def counts_of(job: Job, at: At, row: int) -> tuple[Real, Mask, Real]:
     return n_obs, poisoned > 0.0, weight + get(job.totals, place + WEIGHT, FLOAT64)
 
 
-def moments_of(job: Job, at: At, j: int, weight: Real) -> tuple[Real, Real, Real]:
+def moments_of(job: StageJob, at: At, j: int, weight: Real) -> tuple[Real, Real, Real]:
     """A column's mean less the shift of the moments, its mean, and its variance."""
     inside, gram = (j >= 0) & (j <= at.d), at.item * (at.d + 2) * (at.d + 2)
     offset = read(job.gram, gram + j + 1, inside) / weight
@@ -35,7 +35,7 @@ def moments_of(job: Job, at: At, j: int, weight: Real) -> tuple[Real, Real, Real
     return offset, mean, where(variance < 0.0, 0.0, variance)
 
 
-def best_coefficient(job: Job, at: At, j: int) -> Real:
+def best_coefficient(job: StageJob, at: At, j: int) -> Real:
     """That of the exact fit, NaN if it drops the column; 0 for y."""
     return read(job.best, at.item * (at.d + at.sizes.lead) + at.sizes.lead + j, j < at.d)
 
@@ -44,18 +44,18 @@ def known(value: Real) -> Real:
     return where(value == value, value, 0.0)
 
 
-def best_intercept(job: Job, at: At) -> Real:
+def best_intercept(job: StageJob, at: At) -> Real:
     return known(read(job.best, at.item * (at.d + 1), (at.item >= 0) & at.policy.intercept))
 
 
-def units_of(job: Job, at: At, j: int) -> tuple[Real, Real]:
+def units_of(job: StageJob, at: At, j: int) -> tuple[Real, Real]:
     """A column's centre and scale."""
     inside, place = (j >= 0) & (j <= at.d), at.item * 2 * (at.d + 1) + j
     scale = read(job.scaling, place + at.d + 1, inside)
     return read(job.scaling, place, inside), where(at.policy.standardize | at.policy.has_moments, scale, 1.0)
 
 
-def set_units(job: Job, at: At, weight: Real, ridge: Real) -> None:
+def set_units(job: StageJob, at: At, weight: Real, ridge: Real) -> None:
     """Unit variance, or unit mean square without an intercept. A ridge adds to a feature's.
 
     Without moments, the only columns that can be told to be redundant are those that do not vary.
@@ -86,7 +86,7 @@ def set_units(job: Job, at: At, weight: Real, ridge: Real) -> None:
 
 
 def to_training(
-    job: Job, at: At, intercept: Real, source: Real, first_coef: int, target: Real, row: int
+    job: StageJob, at: At, intercept: Real, source: Real, first_coef: int, target: Real, row: int
 ) -> Real:
     """Write parameters in training units to `row` of `target`. Returns the largest of them.
 
@@ -108,7 +108,7 @@ def to_training(
     return where(abs(level) > most, abs(level), most)
 
 
-def to_user(job: Job, at: At, run: int) -> tuple[Real, Real]:
+def to_user(job: StageJob, at: At, run: int) -> tuple[Real, Real]:
     """Write a run's parameters to `job.answer`. Returns the intercept and the slopes' sum of squares."""
     y_centre, y_scale = units_of(job, at, at.item * 0 + at.d)
     shift, squares, place = at.zero, at.zero, run * (at.d + at.sizes.lead)
@@ -123,7 +123,7 @@ def to_user(job: Job, at: At, run: int) -> tuple[Real, Real]:
     return intercept, squares
 
 
-def unscale(job: Job, at: At) -> None:
+def unscale(job: StageJob, at: At) -> None:
     """A stage: the parameters of every run in the user's units, for a pass over the rows."""
     for k in range(at.sizes.n_rates):
         to_user(job, at, at.item * at.sizes.n_rates + k)
