@@ -100,17 +100,15 @@ class Schedule(NamedTuple):
         so they go through cycles of doubling length that start hot and then cool. One order for all epochs
         gives a bias instead of noise, which only an ever lower rate is sure to remove.
         """
-        multipliers, ratios = self._multipliers(epochs), np.minimum(2.0, (1 + epochs) / 4)
+        multipliers, rising = self._multipliers(epochs), (1 + epochs) / 4
         if not self.free:
-            return np.stack(
-                [multipliers, ratios / (1 if self.shuffle == "epoch" else np.sqrt(1 + epochs / 64))]
-            )
-        ratios *= np.maximum(1.0, (1 + epochs) / 8) ** 3
+            calming = 1 if self.shuffle == "epoch" else np.sqrt(1 + epochs / 64)
+            return np.stack([multipliers, np.minimum(2.0, rising) / calming])
         length = 2.0 ** np.frexp(np.maximum(epochs, 1))[1] / 2
         phase, cycling = epochs / length - 1, epochs >= FIRST_CYCLE
         hot, cool = 1024 if self.shuffle == "none" else 32, np.minimum(0.5, 16 / np.sqrt(length))
         multipliers[cycling & (phase < 0.5)] = HOTTEST
-        return np.stack([multipliers, np.where(cycling, hot * (cool / hot) ** phase, ratios)])
+        return np.stack([multipliers, np.where(cycling, hot * (cool / hot) ** phase, rising**2)])
 
     def tables(self, span: EpochRange, rows: Rows, batch_size: int) -> EpochTables:
         if rows.starts is None or self.shuffle == "none" or not rows.n_items:
