@@ -80,7 +80,7 @@ def _loss_curves(fit: Fit) -> _Losses:
     assert values is not None
     if curves is None or values.run is None:
         assert values.history is not None
-        curves = Curves.of(values.history)
+        curves = Curves.of(values.history, torch.arange(values.n_iter.numel(), device=values.n_iter.device))
     runs = curves.pieces[0].items if values.run is None else values.run.flatten()
     n_iter, diverged = values.n_iter.flatten(), fit.tensors.status.flatten() == Status.DIVERGED.value
     settled = ~diverged & (n_iter > 0)

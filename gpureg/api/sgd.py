@@ -70,9 +70,10 @@ def fit_sgd(
     >>> result.params.round(3).tolist(), bool(result.ok)
     ([50.0, 0.1], True)
     """
-    checks.choice("history", history, tuple(HISTORIES))
+    checks.choice("history", history, HISTORIES)
     sgd = Sgd(
-        Schedule.of(rates_of(lr), schedule, epochs, shuffle, seed, tol),
+        rates := rates_of(lr),
+        Schedule.of(rates, schedule, epochs, shuffle, seed, tol),
         checks.whole_number("batch_size", batch_size, 1),
         checks.number("momentum", momentum, zero=True, below=1),
         checks.flag("standardize", standardize),

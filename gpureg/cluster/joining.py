@@ -1,7 +1,7 @@
 """One `Fit` from the fits of the blocks of a batch."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,13 +30,8 @@ def joined(fits: Sequence[Any], places: Sequence[tuple[slice, ...]], shape: tupl
     values, setup = mapped(lambda _, *fields: join(*fields), like, *parts), first.setup
     if training is not None and (training.history is not None or setup.curves is not None):
         runs = torch.arange(math.prod(shape), device=CPU).view(shape)
-        pieces = [
-            piece for fit, place in zip(fits, places, strict=True) for piece in _pieces(fit, runs[place])
-        ]
-        width = max(
-            fit.setup.curves.width if fit.setup.curves else fit.tensors.training.history.shape[-1]
-            for fit in fits
-        )
+        blocks = [_curves(fit, runs[place].flatten()) for fit, place in zip(fits, places, strict=True)]
+        pieces, width = [piece for own in blocks for piece in own.pieces], max(own.width for own in blocks)
         values = values._replace(training=values.training._replace(run=runs))
         setup = setup._replace(curves=Curves(pieces, runs.numel(), width))
     if first.sweep is None:
@@ -47,14 +42,15 @@ def joined(fits: Sequence[Any], places: Sequence[tuple[slice, ...]], shape: tupl
     )
 
 
-def _pieces(fit: Any, runs: Tensor) -> Iterator[Piece]:
+def _curves(fit: Any, runs: Tensor) -> Curves:
     """A block's loss curves, each as an item of its own, numbered by `runs`."""
-    curves, runs, history = fit.setup.curves, runs.flatten(), fit.tensors.training.history
+    curves, training, pieces = fit.setup.curves, fit.tensors.training, []
     if curves is None:
-        yield Curves.of(history).pieces[0]._replace(items=runs)
-        return
+        return Curves.of(training.history, runs)
     numbers = runs.new_full((curves.n_items, curves.pieces[0].losses.shape[1]), -1)
-    numbers.view(-1)[fit.tensors.training.run.flatten()] = runs
+    numbers.view(-1)[training.run.flatten()] = runs
     for items, columns, losses in curves.pieces:
         kept = numbers[items] >= 0
-        yield Piece(numbers[items][kept], columns[:, None].expand_as(kept)[kept], losses[kept][:, None])
+        starts = columns[:, None].expand_as(kept)[kept]
+        pieces.append(Piece(numbers[items][kept], starts, losses[kept][:, None]))
+    return curves._replace(pieces=pieces)

@@ -59,7 +59,7 @@ class Histories:
             record = record._replace(run=run)
             if self._kind != "auto" and run.numel() * curves.width <= _EAGER_HISTORY:
                 record, curves = record._replace(history=curves.dense(run), run=None), None
-        values = values._replace(training=record)
+            values = values._replace(training=record)
         if values.status.ndim == 1:
             return fit_of(problems, values, method).with_setup(history=self._kind, curves=curves)
         loss = record.loss_sums[..., 1].nan_to_num(math.inf)

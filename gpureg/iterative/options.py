@@ -42,19 +42,12 @@ def rates_of(lr: Any) -> Rates:
 
 
 def untracked(inputs: Inputs, spec: Spec, standardize: bool) -> tuple[Problems, Tensor | None]:
-    """The problems, with no gradient to record, and where they start."""
-    given = {
-        name: value.detach() if isinstance(value, Tensor) else value
-        for name, value in inputs.per_problem.items()
-    }
-    problems = problems_of(inputs._replace(per_problem=given), spec, may_shift=standardize)
-    return problems, _start_of(given.get("init"), problems)
-
-
-def _start_of(init: Array | None, problems: Problems) -> Tensor | None:
-    """`init` as (items, d + 1), beside the rows."""
+    """The problems, with no gradient to record, and their `init` as (items, d + 1), beside the rows."""
+    if isinstance(ridge := inputs.per_problem.get("ridge"), Tensor):
+        inputs = inputs._replace(per_problem={**inputs.per_problem, "ridge": ridge.detach()})
+    problems, init = problems_of(inputs, spec, may_shift=standardize), inputs.per_problem.get("init")
     if init is None:
-        return None
+        return problems, None
     params = as_params(init, "init", problems)
     if shapes.broadcast(params.shape[:-1], problems.shape) != problems.shape:
         raise ValueError(
@@ -65,6 +58,6 @@ def _start_of(init: Array | None, problems: Problems) -> Tensor | None:
         raise ValueError("init holds an infinity. Pass finite numbers, or NaN for zero.")
     start = params.nan_to_num(0.0).expand(*problems.shape, -1).reshape(-1, params.shape[-1])
     if problems.origin is None:
-        return start
+        return problems, start
     level = start[:, 0] - intercept_shift(start, problems.origin) * start.any(1)  # zeros stay zeros
-    return torch.cat([level[:, None], start[:, 1:]], 1)
+    return problems, torch.cat([level[:, None], start[:, 1:]], 1)

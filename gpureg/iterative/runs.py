@@ -10,7 +10,7 @@ from torch import Tensor
 from ..algebra.data import factor
 from ..algebra.local import LocalData
 from ..algebra.repair import starting_point
-from ..algebra.solver import repair
+from ..algebra.solver import repair, solve
 from ..algebra.sums import sums_of
 from ..core.backends import kernels_for
 from ..core.records import taken
@@ -18,13 +18,15 @@ from ..inputs.problems import Problems
 from ..kernels import training
 from ..kernels.flags import flag_of
 from ..kernels.math.curvature import EXACT_ROW_SUMS, SQUARED_IN_STAGE
-from ..kernels.records import allocate
+from ..kernels.records import Rule, allocate
 from ..kernels.rows import Rows
 from ..kernels.training import EpochRange, Policy, Progress, Sizes, StageJob
 from ..results.values import Training, Values
-from .loss import typed
+from .loss import loss_sums, typed, variances
 from .options import Rates
 from .tables import float64_table, remembered
+
+_WIDEST_SPAN = 128  # features up to which moments cost no more than a few dozen epochs
 
 
 class Limits(NamedTuple):
@@ -76,7 +78,7 @@ class ChunkRuns:
     ) -> None:
         device = rows.device
         self.rows, self.rule, self.policy = rows, problems.rule_for(items, device), policy
-        self._kernels, self._device, self._doubts = kernels_for(device), device, False
+        self._kernels, self._device = kernels_for(device), device
         n_items, d, lead = rows.n_items, rows.n_features, int(policy.intercept)
         self.shape = shape = (n_items, len(rates.values)) if rates.sweep else (n_items,)
         self.sizes = Sizes(n_items, d, lead, len(rates.values), 0, rows.longest if rows.starts is None else 0)
@@ -110,9 +112,8 @@ class ChunkRuns:
             loss_sums=allocate((*shape, 3), device),
         )
 
-    def _stage(self, stage: int, job: StageJob, sizes: Sizes, doubts: bool = False) -> None:
-        policy = self.policy._replace(doubts=True) if doubts else self.policy
-        self._kernels.each_item(stage, job, sizes, policy, self._device)
+    def _stage(self, stage: int, job: StageJob, sizes: Sizes) -> None:
+        self._kernels.each_item(stage, job, sizes, self.policy, self._device)
 
     def _add_tables(self, **given: Any) -> None:
         n_items, width, policy = self.sizes.n_slots, self.sizes.n_features + 1, self.policy
@@ -128,17 +129,28 @@ class ChunkRuns:
         tables = {name: allocate((n_items, *own), self._device) for name, own in shapes.items() if own}
         self.job = self.job._replace(**tables, **given)
 
-    def prepare_from_totals(self, totals: Tensor) -> Tensor:
-        """Returns a tensor like `progress.params`. With an `init`, each first run's is that, as trained."""
+    def prepare_from_passes(self) -> None:
+        """Learn what the options need of the rows, without moments. The textbook loop needs nothing."""
+        rows, policy, init, params = self.rows, self.policy, self.job.init, self.job.params
+        if policy.standardize:
+            totals = variances(rows)
+        elif policy.weighted or policy.has_init or self.rule.ridge is not None:
+            totals = loss_sums(
+                rows, params.new_zeros(rows.n_items, rows.n_features + 1) if init is None else init
+            )
+        else:
+            return
         self._add_tables()
-        start = torch.empty_like(self.progress.params)
+        start = torch.empty_like(params)  # with an `init`, each first run's is that, as trained
         sizes = self.sizes._replace(lead=1, n_totals=totals.shape[1])
         self._stage(training.PREPARE, self.job._replace(totals=totals, answer=start), sizes)
-        return start
+        if policy.standardize and policy.has_init:
+            totals = loss_sums(rows, start[:, 0].contiguous() if start.ndim == 3 else start)
+        self.job = self.job._replace(first_totals=totals if policy.has_init else None)
 
     def prepare_from_moments(self, device: torch.device, *, may_wait: bool = True) -> None:
         """`device` is as `sums_of` takes it. Without `may_wait`, `follow` learns if that was not enough."""
-        self._sums, self._work_device, self._doubts = sums_of(self.rows, device), device, True
+        self._sums, self._work_device = sums_of(self.rows, device), device
         self._best = best = factor(self._sums, self.rule)
         self._add_tables(
             flags=flag_of(self._device).stage_words,
@@ -149,49 +161,37 @@ class ChunkRuns:
             best_norm=best.residual_norm,
             has_constant=best.has_constant,
         )
-        self._prepare()
+        self._prepare(doubts=True)
         if may_wait and self._raised()[training.DOUBTFUL]:
             self._refine()
 
-    def _prepare(self) -> None:
-        job = self.job
-        self._stage(training.PREPARE, job, self.sizes, self._doubts)
+    def _prepare(self, *, doubts: bool) -> None:
+        job, self.policy = self.job, self.policy._replace(doubts=doubts)
+        self._stage(training.PREPARE, job, self.sizes)
         if self.policy.automatic and self.sizes.n_features > SQUARED_IN_STAGE:
             hessian = job.forms[:, :-1, :-1] / job.terms[:, training.CURVATURE, None, None]
             norm = torch.linalg.matrix_power(hessian, 4).abs_().sum(2).amax(1)
-            self._stage(training.PREPARE, job._replace(power_norm=norm), self.sizes, self._doubts)
+            self._stage(training.PREPARE, job._replace(power_norm=norm), self.sizes)
 
     def _refine(self) -> None:
         """Repair the exact fits, retake the moments that lie too far from the mean, and start again."""
-        sums, device, self._doubts = self._sums, self._work_device, False
+        sums, device = self._sums, self._work_device
         repair(self._best, LocalData(self.rows, device), self.rule)
         if self.policy.weighted and len(items := self.job.terms[:, training.OFF_CENTRE].nonzero()[:, 0]):
             passes = LocalData(self.rows.take(items), device)
             centre, scale, better = starting_point(passes, taken(sums, items), True)
             sums.shift[items], sums.gram[items] = centre, better.gram / scale[:, None] / scale[:, :, None]
-        self._prepare()
+        self._prepare(doubts=False)
 
     def _raised(self) -> list[int]:
         """Wait for the flags, and lower them."""
         self._kernels.wait(self._device)
         return flag_of(self._device).take_stages()
 
-    def unscaled(self) -> Tensor:
-        """`progress.params` in the user's units."""
-        if self.job.scaling is None:
-            return self.progress.params
-        params = torch.empty_like(self.progress.params)
-        self._stage(training.UNSCALE, self.job._replace(answer=params), self.sizes._replace(lead=1))
-        return params
-
     def follow(
-        self,
-        ranges: Ranges,
-        items: Tensor | None,
-        train: Callable[[EpochRange], None],
-        survey: Callable[[], dict[str, Any]] = dict,
+        self, ranges: Ranges, items: Tensor | None, train: Callable[[EpochRange], None]
     ) -> list[EpochRange]:
-        """Train and finish `items`, in that order. `survey` gives what finishing needs besides moments."""
+        """Train and finish `items`, in that order."""
         spans: list[EpochRange] = []
         first, every, stops_early = 0, items, self.policy.must_converge
         while True:
@@ -207,11 +207,11 @@ class ChunkRuns:
                 spans.append(EpochRange(chosen, first, last, history))
                 train(spans[-1])
             if finishes:
-                self._finish(items, history if whole else None, entries, survey())
+                self._finish(items, history if whole else None, entries)
             doubtful, unfinished = self._raised() if stops_early else (False, True)
-            if doubtful and self._doubts:
+            if doubtful and self.policy.doubts:
                 self._refine()
-                return self.follow(ranges, every, train, survey)
+                return self.follow(ranges, every, train)
             if last == ranges.limit or not unfinished:
                 return spans
             if stops_early:
@@ -221,16 +221,30 @@ class ChunkRuns:
                     return spans
             first = last
 
-    def _finish(
-        self, items: Tensor | None, history: Tensor | None, entries: int, found: dict[str, Any]
-    ) -> None:
-        sizes = self.sizes._replace(n_totals=training.N_TOTALS, epoch_entries=entries)
-        if items is not None:
-            sizes = sizes._replace(n_slots=len(items))
-        if history is not None:
-            sizes, found = sizes._replace(n_entries=history.shape[-1]), found | typed("losses", history)
+    def _totals(self) -> Tensor:
+        """`loss_sums` for each run, in the user's units, by a pass over the rows for each rate."""
+        rows, params = self.rows, self.job.params
+        if self.job.scaling is not None:
+            params = torch.empty_like(params)
+            self._stage(training.UNSCALE, self.job._replace(answer=params), self.sizes._replace(lead=1))
+        if params.ndim == 2:
+            return loss_sums(rows, params)
+        owners = torch.arange(math.prod(self.shape), device=self._device) // self.sizes.n_rates
+        return loss_sums(rows.take(owners), params.flatten(0, 1))
+
+    def _finish(self, items: Tensor | None, history: Tensor | None, entries: int) -> None:
+        found: dict[str, Any] = {} if history is None else typed("losses", history)
+        if not self.policy.has_moments:
+            found["has_constant"] = None if self.policy.intercept else _has_constant(self.rows, self.rule)
+            found["totals"] = self._totals()
         if not self.policy.must_converge:  # nobody would wait for the flags
             found["flags"] = None
+        sizes = self.sizes._replace(
+            n_slots=self.shape[0] if items is None else len(items),
+            n_totals=training.N_TOTALS,
+            n_entries=0 if history is None else history.shape[-1],
+            epoch_entries=entries,
+        )
         self._finished = self.job._replace(items=items, **found)
         self._stage(training.FINISH, self._finished, sizes)
 
@@ -241,3 +255,11 @@ class ChunkRuns:
         record = Training(job.n_iter, job.rate, job.loss_sums, history)
         fields = (job.answer, job.status, job.n_used, job.residual_norm, job.r2, job.rank, has_constant)
         return Values(*fields, rounded=job.answer32, training=record)
+
+
+def _has_constant(rows: Rows, rule: Rule) -> Tensor | None:
+    """Whether the features span a constant. If moments would outweigh training, whether one is constant."""
+    if rows.n_features <= _WIDEST_SPAN:
+        return solve(LocalData(rows, rows.device), Rule(False, rule.eps, False, repairing=False)).has_constant
+    mean, squares = variances(rows)[:, training.N_COUNTS :].chunk(2, 1)
+    return ((squares == 0) & (mean != 0))[:, :-1].any(1)

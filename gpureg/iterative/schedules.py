@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..core import checks
 from ..core.backends import kernels_for
@@ -29,7 +30,7 @@ _REMEMBERED_PLACES = 1 << 18
 
 
 class Schedule(NamedTuple):
-    rates: Rates
+    automatic: bool  # the rate
     decay: str | tuple[float, ...] | None  # the option `schedule`
     epochs: int | None
     shuffle: str
@@ -53,7 +54,7 @@ class Schedule(NamedTuple):
                 raise ValueError(
                     f"schedule has {len(schedule)} multipliers, but epochs={epochs}. Pass one for each epoch."
                 )
-        return Schedule(rates, schedule, epochs, shuffle, int.from_bytes(digest, "little"), tol)
+        return Schedule(rates.automatic, schedule, epochs, shuffle, int.from_bytes(digest, "little"), tol)
 
     @property
     def must_converge(self) -> bool:
@@ -66,14 +67,14 @@ class Schedule(NamedTuple):
     @property
     def free(self) -> bool:
         """Whether the rates and the epochs are all left to gpureg."""
-        return self.until_close and self.rates.automatic and self.decay is None
+        return self.until_close and self.automatic and self.decay is None
 
     @property
     def budget(self) -> tuple[float, int]:
         """The rows to visit, and the most epochs."""
         if self.epochs is not None or self.decay == "cosine":
             return math.inf, self.epochs or _COSINE_EPOCHS
-        if not self.rates.automatic:
+        if not self.automatic:
             return _BUDGET_AT_A_FIXED_RATE
         return _BUDGET if self.tol is None else _BUDGET_WITH_TOL
 
@@ -111,35 +112,30 @@ class Schedule(NamedTuple):
         return np.stack([multipliers, np.where(cycling, hot * (cool / hot) ** phase, rising**2)])
 
     def tables(self, span: EpochRange, rows: Rows, batch_size: int) -> EpochTables:
-        if rows.starts is None or self.shuffle == "none" or not rows.n_items:
-            n_rows = 0 if self.shuffle == "none" or rows.longest <= batch_size else rows.longest
-            return self._dense_tables(span, n_rows, rows.device)
+        first, last, device, shuffles = span.first, span.last, rows.device, self.shuffle != "none"
+        n_rows = rows.longest if shuffles and rows.starts is None and rows.longest > batch_size else 0
+        if (last - first) * (n_rows + 4) > _REMEMBERED_PLACES or isinstance(self.decay, tuple):
+            tables = self._tables(first, last, n_rows, device)
+        else:
+            tables = remembered(Schedule._tables, (self, first, last, n_rows), device)
+        if rows.starts is None or not shuffles or not rows.n_items:
+            return tables
         lengths, which = rows.lengths()[span.items].unique_consecutive(return_inverse=True)
-        edges, epochs = (
-            torch.nn.functional.pad(lengths.cumsum(0), (1, 0)),
-            self._shuffled(span.first, span.last),
-        )
-        kernels = kernels_for(rows.device)
-        order = kernels.row_order(edges, int(lengths[0]), int(edges[-1]), self.seed, epochs, rows.device)
-        return self._dense_tables(span, 0, rows.device)._replace(order=order, order_starts=edges[which])
+        edges = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+        order = self._order(edges, int(lengths[0]), int(edges[-1]), first, last, device)
+        return tables._replace(order=order, order_starts=edges[which])
 
-    def _shuffled(self, first: int, last: int) -> range:
-        return range(first, last) if self.shuffle == "epoch" else range(1)
+    def _order(
+        self, edges: Tensor | None, longest: int, n_places: int, first: int, last: int, device: torch.device
+    ) -> Tensor:
+        epochs = range(first, last) if self.shuffle == "epoch" else range(1)
+        return kernels_for(device).row_order(edges, longest, n_places, self.seed, epochs, device)
 
-    def _dense_tables(self, span: EpochRange, n_rows: int, device: torch.device) -> EpochTables:
-        """With the order of `n_rows`, unless that is 0. No table depends on the rates themselves."""
-        arguments = (self._replace(rates=Rates((), self.rates.automatic)), span.first, span.last, n_rows)
-        if (span.last - span.first) * (n_rows + 4) > _REMEMBERED_PLACES or isinstance(self.decay, tuple):
-            return _tables(*arguments, device)
-        return remembered(_tables, arguments, device)
-
-
-def _tables(schedule: Schedule, first: int, last: int, n_rows: int, device: torch.device) -> EpochTables:
-    epochs, order = np.arange(first, last), None
-    if n_rows:
-        shuffled = schedule._shuffled(first, last)
-        order = kernels_for(device).row_order(None, n_rows, n_rows, schedule.seed, shuffled, device)
-    if not schedule.rates.automatic:
-        return EpochTables(torch.from_numpy(schedule._multipliers(epochs)).to(device), None, order, None)
-    multipliers, noise_ratios = torch.from_numpy(schedule._automatic(epochs)).to(device)
-    return EpochTables(multipliers, noise_ratios, order, None)
+    def _tables(self, first: int, last: int, n_rows: int, device: torch.device) -> EpochTables:
+        """With the order of `n_rows`, unless that is 0."""
+        epochs = np.arange(first, last)
+        order = self._order(None, n_rows, n_rows, first, last, device) if n_rows else None
+        if not self.automatic:
+            return EpochTables(torch.from_numpy(self._multipliers(epochs)).to(device), None, order, None)
+        multipliers, noise_ratios = torch.from_numpy(self._automatic(epochs)).to(device)
+        return EpochTables(multipliers, noise_ratios, order, None)

@@ -1,12 +1,10 @@
 """Minibatch stochastic gradient descent (Robbins and Monro, 1951) on data that this process holds."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..algebra.local import LocalData
-from ..algebra.solver import solve
 from ..algebra.sums import sums_bytes
 from ..core.backends import kernels_for
 from ..core.chunks import map_items
@@ -14,33 +12,26 @@ from ..inputs.problems import Problems
 from ..inputs.spec import Inputs, Spec
 from ..kernels import training
 from ..kernels.math.closeness import AIM
-from ..kernels.records import Rule
 from ..kernels.rows import Rows
 from ..kernels.training import EpochRange, Policy, SgdOptions
 from ..results.fit import Fit
 from ..results.values import Values
 from .histories import Histories
-from .loss import loss_sums, variances
-from .options import untracked
+from .options import Rates, untracked
 from .runs import ChunkRuns, Limits, Ranges
 from .schedules import FIRST_CYCLE, HOTTEST, Schedule
 
-HISTORIES = {
-    None: training.NO_HISTORY,
-    "epoch": training.EPOCH_HISTORY,
-    "full": training.FULL_HISTORY,
-    "step": training.STEP_HISTORY,
-}
+HISTORIES = (None, "epoch", "full", "step")  # in the order of their codes in `training`
 
 _REVIEW = 512  # the epoch at which runs that cannot get close within their limit give up
 _CHEAP_MOMENTS = 32  # features up to which moments cost no more than passes for the scales and the loss
-_WIDEST_SPAN = 128  # features up to which they cost no more than a few dozen epochs
 _FIRST_RANGE_OF_STEPS = 4  # epochs; a range's history is allocated before it is known who needs it
 
 
 class Sgd(NamedTuple):
     """The options of `fit_sgd`."""
 
+    rates: Rates
     schedule: Schedule
     batch_size: int
     momentum: float
@@ -49,7 +40,7 @@ class Sgd(NamedTuple):
 
     def fit(self, inputs: Inputs, spec: Spec) -> Fit:
         problems, init = untracked(inputs, spec, self.standardize)
-        schedule, rates, longest = self.schedule, self.schedule.rates, problems.rows.longest
+        schedule, rates, longest = self.schedule, self.rates, problems.rows.longest
         if longest > training.LONGEST:
             raise ValueError(
                 f"A problem has {longest:,} rows, and SGD's limit is {training.LONGEST:,}. Use fit or fit_gd."
@@ -64,7 +55,7 @@ class Sgd(NamedTuple):
             runs = ChunkRuns(problems, rows, items, init, rates, numbers, policy)
             ranges = self._ranges(problems, rows, batch_size)
             spans = self._train(runs, ranges, batch_size, problems.rows.n_items)
-            return runs.values(histories.add(spans, runs.progress.n_iter, items, ranges.entries))
+            return runs.values(histories.add(spans, runs.job.n_iter, items, ranges.entries))
 
         d, n_rates = problems.rows.n_features, len(rates.values)
         scratch = 96 * (d + 4) * n_rates + (4 * sums_bytes(problems.rows) if policy.has_moments else 0)
@@ -80,11 +71,11 @@ class Sgd(NamedTuple):
         return Policy(
             intercept=problems.intercept,
             standardize=self.standardize,
-            has_moments=schedule.must_converge or schedule.rates.automatic or scales_by_moments,
-            has_forms=schedule.rates.automatic,
+            has_moments=schedule.must_converge or schedule.automatic or scales_by_moments,
+            has_forms=schedule.automatic,
             has_init=has_init,
             weighted=weighted,
-            automatic=schedule.rates.automatic,
+            automatic=schedule.automatic,
             shuffled=schedule.shuffle != "none",
             polyak=schedule.free and not self.momentum,
             until_close=schedule.until_close,
@@ -105,13 +96,17 @@ class Sgd(NamedTuple):
         return Ranges(limit, first_length, longest, entries, limit, torch.float64)
 
     def _train(self, runs: ChunkRuns, ranges: Ranges, batch_size: int, n_problems: int) -> list[EpochRange]:
-        schedule, rows, policy, first_totals = self.schedule, runs.rows, runs.policy, _prepare(runs)
+        schedule, rows, policy = self.schedule, runs.rows, runs.policy
+        if policy.has_moments:
+            runs.prepare_from_moments(rows.device)
+        else:
+            runs.prepare_from_passes()
         options = SgdOptions(
             dtype=ranges.dtype,
             intercept=policy.intercept,
             batch_size=batch_size,
             momentum=self.momentum,
-            history=HISTORIES[self.history],
+            history=HISTORIES.index(self.history),
             rates=runs.job.numbers[training.N_NUMBERS :],
             tol=schedule.tol,
             watches=policy.automatic or policy.until_close,
@@ -127,50 +122,9 @@ class Sgd(NamedTuple):
             if schedule.free and span.last == _REVIEW:
                 _give_up(runs, span, self.momentum)
 
-        def survey() -> dict[str, Any]:
-            has_constant = None if policy.intercept else _has_constant(rows, runs.rule)
-            return {
-                "totals": _totals(rows, runs.unscaled()),
-                "first_totals": first_totals,
-                "has_constant": has_constant,
-            }
-
         # Items of one length share their row order, and the longest must not be left until last.
         order = None if rows.starts is None else rows.lengths().neg_().argsort(stable=True)
-        return runs.follow(ranges, order, train, dict if policy.has_moments else survey)
-
-
-def _prepare(runs: ChunkRuns) -> Tensor | None:
-    """Learn what the options need to know of the rows. Returns `StageJob.first_totals`."""
-    rows, policy, init = runs.rows, runs.policy, runs.job.init
-    if policy.has_moments:
-        runs.prepare_from_moments(rows.device)
-    elif policy.standardize:
-        start = runs.prepare_from_totals(variances(rows))
-        if init is not None:
-            return loss_sums(rows, start[:, 0].contiguous() if start.ndim == 3 else start)
-    elif policy.weighted or init is not None or runs.rule.ridge is not None:
-        start = runs.progress.params.new_zeros(rows.n_items, rows.n_features + 1) if init is None else init
-        runs.prepare_from_totals(totals := loss_sums(rows, start))
-        return totals
-    return None
-
-
-def _totals(rows: Rows, params: Tensor) -> Tensor:
-    """`loss_sums` for each run, by a pass over the rows for each rate."""
-    if params.ndim == 2:
-        return loss_sums(rows, params)
-    n_items, n_rates, _ = params.shape
-    repeated = rows.take(torch.arange(n_items * n_rates, device=rows.device) // n_rates)
-    return loss_sums(repeated, params.flatten(0, 1))
-
-
-def _has_constant(rows: Rows, rule: Rule) -> Tensor | None:
-    """Whether the features span a constant. If moments would outweigh training, whether one is constant."""
-    if rows.n_features <= _WIDEST_SPAN:
-        return solve(LocalData(rows, rows.device), Rule(False, rule.eps, False, repairing=False)).has_constant
-    mean, squares = variances(rows)[:, training.N_COUNTS :].chunk(2, 1)
-    return ((squares == 0) & (mean != 0))[:, :-1].any(1)
+        return runs.follow(ranges, order, train)
 
 
 def _give_up(runs: ChunkRuns, span: EpochRange, momentum: float) -> None:

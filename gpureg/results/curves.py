@@ -26,9 +26,8 @@ class Curves(NamedTuple):
     width: int
 
     @staticmethod
-    def of(history: Tensor) -> "Curves":
-        """A dense history, (..., width), whose runs are its problems in order."""
-        runs = torch.arange(math.prod(history.shape[:-1]), device=history.device)
+    def of(history: Tensor, runs: Tensor) -> "Curves":
+        """A dense history, (..., width), whose problems in order are `runs`."""
         piece = Piece(runs, torch.zeros_like(runs), history.reshape(len(runs), 1, history.shape[-1]))
         return Curves([piece], len(runs), history.shape[-1])
 
