@@ -420,3 +420,13 @@ def test_launch_shapes(monkeypatch, n_items, n, d, batch_size, expected):
     )
     assert (tiling.items, tiling.rows, tiling.warps, tiling.n_programs) == expected
     assert 4 * tiling.n_programs * tiling.scratch <= 1 << 29
+
+
+def test_remembered_options_keep_their_types_and_values_apart(rng):
+    X, y = problems(rng, (), 20, 2)
+    rate = torch.tensor(0.125)
+    assert gpureg.fit_sgd(X, y, lr=rate, epochs=1).lr == 0.125
+    assert gpureg.fit_sgd(X, y, lr=rate.mul_(0.5), epochs=1).lr == 0.0625
+    gpureg.fit_sgd(X, y, epochs=1)
+    with pytest.raises(TypeError, match="epochs must be a whole number"):
+        gpureg.fit_sgd(X, y, epochs=True)

@@ -1,5 +1,8 @@
 """`fit_sgd`: minibatch stochastic gradient descent, with every epoch inside the kernels."""
 
+from functools import lru_cache
+from typing import Any
+
 import torch
 
 from ..core import checks
@@ -10,6 +13,23 @@ from ..iterative.schedules import Schedule
 from ..iterative.sgd import HISTORIES, Sgd
 from ..results.fit import Fit
 from .dispatch import run
+
+
+def _checked(lr: Any, batch_size: Any, momentum: Any, standardize: Any, history: Any, *timing: Any) -> Sgd:
+    """`timing` is the rest of what `Schedule.of` takes."""
+    checks.choice("history", history, HISTORIES)
+    return Sgd(
+        rates := rates_of(lr),
+        Schedule.of(rates, *timing),
+        checks.whole_number("batch_size", batch_size, 1),
+        checks.number("momentum", momentum, zero=True, below=1),
+        checks.flag("standardize", standardize),
+        history,
+    )
+
+
+_remembered = lru_cache(256, typed=True)(_checked)
+_IMMUTABLE = {bool, int, float, str, type(None)}  # a tensor hashes too, but may change between calls
 
 
 def fit_sgd(
@@ -70,14 +90,8 @@ def fit_sgd(
     >>> result.params.round(3).tolist(), bool(result.ok)
     ([50.0, 0.1], True)
     """
-    checks.choice("history", history, HISTORIES)
-    sgd = Sgd(
-        rates := rates_of(lr),
-        Schedule.of(rates, schedule, epochs, shuffle, seed, tol),
-        checks.whole_number("batch_size", batch_size, 1),
-        checks.number("momentum", momentum, zero=True, below=1),
-        checks.flag("standardize", standardize),
-        history,
-    )
+    options = (lr, batch_size, momentum, standardize, history, schedule, epochs, shuffle, seed, tol)
+    plain = not torch.compiler.is_compiling() and _IMMUTABLE.issuperset(map(type, options))
+    sgd = (_remembered if plain else _checked)(*options)
     inputs = Inputs(X, y, weights, groups, offsets, {"ridge": ridge, "init": init})
     return run(sgd.fit, inputs, spec_of(axis, intercept, nan_policy, min_obs, device))

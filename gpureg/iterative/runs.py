@@ -18,7 +18,7 @@ from ..inputs.problems import Problems
 from ..kernels import training
 from ..kernels.flags import flag_of
 from ..kernels.math.curvature import EXACT_ROW_SUMS, SQUARED_IN_STAGE
-from ..kernels.records import Rule, allocate
+from ..kernels.records import Rule, allocate, allocator
 from ..kernels.rows import Rows
 from ..kernels.training import EpochRange, Policy, Progress, Sizes, StageJob
 from ..results.values import Training, Values
@@ -82,13 +82,11 @@ class ChunkRuns:
         n_items, d, lead = rows.n_items, rows.n_features, int(policy.intercept)
         self.shape = shape = (n_items, len(rates.values)) if rates.sweep else (n_items,)
         self.sizes = Sizes(n_items, d, lead, len(rates.values), 0, rows.longest if rows.starts is None else 0)
-        self.progress = progress = Progress(
-            allocate((*shape, d + 1), device),
-            allocate(shape, device, torch.int64),
-            allocate(shape, device, torch.int8),
-            allocate(shape, device),
-            allocate((*shape, d + 1), device) if numbers.momentum else None,
-        )
+        floats = allocator(shape, device, torch.float64)
+        params = allocator((*shape, d + 1), device, torch.float64)
+        counts, codes = allocator(shape, device, torch.int64), allocator(shape, device, torch.int8)
+        velocity = params() if numbers.momentum else None
+        self.progress = Progress(params(), counts(), codes(), floats(), velocity)
         eps, column_eps = self.rule.split_eps
         table = remembered(
             float64_table, ((eps, max(1, self.rule.min_obs), *numbers, *rates.values),), device
@@ -101,14 +99,14 @@ class ChunkRuns:
             ridge=self.rule.ridge,
             eps=column_eps,
             init=None if init is None else init[items].to(device).contiguous(),
-            **progress._asdict(),
+            **self.progress._asdict(),
             answer=allocate((*shape, d + lead), device),
             answer32=allocate((*shape, d + lead), device, torch.float32) if rounds else None,
-            status=allocate(shape, device, torch.int8),
-            n_used=allocate(shape, device, torch.int64),
+            status=codes(),
+            n_used=counts(),
             rank=allocate(shape, device, torch.int32) if policy.has_moments else None,
-            residual_norm=allocate(shape, device),
-            r2=allocate(shape, device),
+            residual_norm=floats(),
+            r2=floats(),
             loss_sums=allocate((*shape, 3), device),
         )
 
