@@ -5,15 +5,12 @@ from typing import NamedTuple
 
 from ..algebra.sums import sums_bytes
 from ..core.backends import kernels_for
-from ..core.chunks import map_items
 from ..inputs.spec import Inputs, Spec
-from ..kernels.rows import Rows
 from ..kernels.training import Policy
 from ..results.fit import Fit
-from ..results.values import Values
 from .histories import Histories
 from .options import Rates, untracked
-from .runs import ChunkRuns, Limits, Ranges
+from .runs import ChunkRuns, Course, Ranges
 
 _TOL = 1e-8
 _FIRST_RANGE = {None: 1024, "auto": 256, "full": 32}  # iterations; a history is allocated for all of them
@@ -33,12 +30,11 @@ class Descent(NamedTuple):
 
     def fit(self, inputs: Inputs, spec: Spec) -> Fit:
         problems, init = untracked(inputs, spec, self.standardize)
-        histories, n_rates = Histories(problems, self.history, None), len(self.rates.values)
+        n_rates, tol = len(self.rates.values), _TOL if self.tol is None else self.tol
         width, n_runs = problems.rows.n_features + 1, max(1, problems.rows.n_items * n_rates)
         recorded = {"auto": max(_FEWEST_DRAWN, _DRAWN_LOSSES // n_runs), "full": self.max_iter, None: 0}
         longest, dtype = _RANGE_WORK // (width + 8) ** 2, problems.output.dtype
         ranges = Ranges(self.max_iter, _FIRST_RANGE[self.history], longest, 1, recorded[self.history], dtype)
-        numbers = Limits(_TOL if self.tol is None else self.tol, self.max_iter)
         policy = Policy(
             intercept=problems.intercept,
             standardize=self.standardize,
@@ -53,15 +49,13 @@ class Descent(NamedTuple):
             must_settle=True,
         )
 
-        def descend(rows: Rows, items: slice) -> Values:
-            runs = ChunkRuns(problems, rows, items, init, self.rates, numbers, policy)
-            runs.prepare_from_moments(problems.device, may_wait=rows.y.is_cpu)
-            job = runs.job
-            train = partial(kernels_for(rows.device).descend, job.forms, job.terms, job.tols, runs.progress)
-            return runs.values(histories.add(runs.follow(ranges, None, train), job.n_iter, items, 1))
+        def descend(runs: ChunkRuns) -> None:
+            runs.prepare_from_moments(problems.device, may_wait=runs.rows.y.is_cpu)
+            job, kernels = runs.job, kernels_for(runs.rows.device)
+            runs.follow(ranges, None, partial(kernels.descend, job.forms, job.terms, job.tols, runs.progress))
 
         scratch = 4 * sums_bytes(problems.rows) + 96 * width * n_rates
-        values = map_items(
-            problems.rows, problems.device, descend, item_bytes=scratch, passes=4, streams_rows=True
+        histories = Histories(
+            Course(problems, init, self.rates, policy, tol, self.max_iter), self.history, None
         )
-        return histories.fit(values, "gd")
+        return histories.fit("gd", descend, item_bytes=scratch, passes=4, streams_rows=True)

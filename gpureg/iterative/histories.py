@@ -1,42 +1,44 @@
 """One `Fit` from the runs of every chunk: its history, and the best rate of a sweep."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..core.chunks import map_items
 from ..core.records import mapped
-from ..inputs.problems import Problems
-from ..kernels.training import EpochRange
+from ..kernels.rows import Rows
 from ..results.curves import Curves, Piece
 from ..results.fit import Fit, fit_of
 from ..results.values import Values
+from .runs import ChunkRuns, Course
 
 _EAGER_HISTORY = 1 << 20  # entries; a longer history is laid out when it is first read
 
 
 class Histories:
-    """Collects the history of a fit from its ranges, chunk by chunk."""
+    """Trains a call chunk by chunk, and collects its history from their ranges."""
 
-    def __init__(self, problems: Problems, kind: str | None, width: int | None) -> None:
+    def __init__(self, course: Course, kind: str | None, width: int | None) -> None:
         """`kind` is the `history` option. Without a `width`, the history is as long as the longest run."""
-        self._problems, self._kind, self._width, self._longest = problems, kind, width, 0
+        self._course, self._kind, self._width, self._longest = course, kind, width, 0
         self._pieces: list[Piece] = []
 
-    def add(
-        self, spans: list[EpochRange], n_iter: Tensor, items: slice, entries: Tensor | int
-    ) -> Tensor | None:
-        """The history of a chunk, if it is in one piece; else it is kept. Items have `entries` an epoch."""
-        recorded = [(span, span.history) for span in spans if span.history is not None]
+    def _add(self, runs: ChunkRuns, items: slice) -> Tensor | None:
+        """The history of a chunk, if it is in one piece; else it is kept."""
+        n_iter, entries, rows = runs.job.n_iter, runs.entries, self._course.problems.rows
+        recorded = [(span, span.history) for span in runs.spans if span.history is not None]
         if not recorded:
             return None
         (span, only), n_items = recorded[0], n_iter.shape[0]
         if len(recorded) == 1 and span.items is None:
             if self._width == only.shape[-1]:
                 return only
-            if self._width is None and n_items == self._problems.rows.n_items > 0:
+            if self._width is None and n_items == rows.n_items > 0:
                 return only if self._kind == "auto" else only[..., : int(n_iter.max()) * entries]
-        home, n_rates = self._problems.rows.device, math.prod(n_iter.shape[1:])
+        n_rates = runs.sizes.n_rates
         entries = torch.as_tensor(entries, device=n_iter.device).expand(n_items)
         n_iter = n_iter.view(n_items, n_rates)
         if n_items:
@@ -46,12 +48,19 @@ class Histories:
             losses = losses.view(len(chosen), n_rates, losses.shape[-1])
             losses.masked_fill_((n_iter[chosen] == 0)[..., None], math.nan)
             piece = Piece(chosen + items.start, span.first * entries[chosen], losses)
-            self._pieces.append(Piece._make(field.to(home) for field in piece))
+            self._pieces.append(Piece._make(field.to(rows.device) for field in piece))
         return None
 
-    def fit(self, values: Values, method: str) -> Fit:
-        """The result of runs laid out as (items, K, ...) in a sweep, and else as (items, ...)."""
-        problems, curves, record = self._problems, None, values.training
+    def fit(self, method: str, train: Callable[[ChunkRuns], None], **costs: Any) -> Fit:
+        """`train` prepares and follows the runs of a chunk, at the `costs` that `map_items` takes."""
+
+        def job(rows: Rows, items: slice) -> Values:
+            train(runs := ChunkRuns(self._course, rows, items))
+            return runs.values(self._add(runs, items))
+
+        problems = self._course.problems
+        values = map_items(problems.rows, problems.device, job, **costs)
+        curves, record = None, values.training
         assert record is not None
         if self._pieces:
             curves = Curves(self._pieces, len(values.status), self._width or self._longest)

@@ -29,9 +29,13 @@ from .tables import float64_table, remembered
 _WIDEST_SPAN = 128  # features up to which moments cost no more than a few dozen epochs
 
 
-class Limits(NamedTuple):
-    """The last entries of `StageJob.numbers` before the rates."""
+class Course(NamedTuple):
+    """What the chunks of a call share. From `tol` on, the fields are entries of `StageJob.numbers`."""
 
+    problems: Problems
+    init: Tensor | None
+    rates: Rates
+    policy: Policy
     tol: float
     most_epochs: int
     row_budget: float = math.inf
@@ -66,17 +70,8 @@ class Ranges(NamedTuple):
 class ChunkRuns:
     """Tensors are (items, K, ...) in a sweep, and else (items, ...)."""
 
-    def __init__(
-        self,
-        problems: Problems,
-        rows: Rows,
-        items: slice,
-        init: Tensor | None,
-        rates: Rates,
-        numbers: Limits,
-        policy: Policy,
-    ) -> None:
-        device = rows.device
+    def __init__(self, course: Course, rows: Rows, items: slice) -> None:
+        (problems, init, rates, policy, *numbers), device = course, rows.device
         self.rows, self.rule, self.policy = rows, problems.rule_for(items, device), policy
         self._kernels, self._device = kernels_for(device), device
         n_items, d, lead = rows.n_items, rows.n_features, int(policy.intercept)
@@ -85,15 +80,13 @@ class ChunkRuns:
         floats = allocator(shape, device, torch.float64)
         params = allocator((*shape, d + 1), device, torch.float64)
         counts, codes = allocator(shape, device, torch.int64), allocator(shape, device, torch.int8)
-        velocity = params() if numbers.momentum else None
+        velocity = params() if course.momentum else None
         self.progress = Progress(params(), counts(), codes(), floats(), velocity)
         eps, column_eps = self.rule.split_eps
-        table = remembered(
-            float64_table, ((eps, max(1, self.rule.min_obs), *numbers, *rates.values),), device
-        )
+        table = (eps, max(1, self.rule.min_obs), *numbers, *rates.values)
         rounds = problems.output.dtype == torch.float32 and not rates.sweep
         self.job = StageJob(
-            numbers=table,
+            numbers=remembered(float64_table, (table,), device),
             starts=rows.starts,
             stops=rows.stops,
             ridge=self.rule.ridge,
@@ -186,11 +179,10 @@ class ChunkRuns:
         self._kernels.wait(self._device)
         return flag_of(self._device).take_stages()
 
-    def follow(
-        self, ranges: Ranges, items: Tensor | None, train: Callable[[EpochRange], None]
-    ) -> list[EpochRange]:
-        """Train and finish `items`, in that order."""
-        spans: list[EpochRange] = []
+    def follow(self, ranges: Ranges, items: Tensor | None, train: Callable[[EpochRange], None]) -> None:
+        """Train and finish `items`, in that order. `spans` are then the launches that did so."""
+        self.spans: list[EpochRange] = []
+        self.entries = ranges.entries
         first, every, stops_early = 0, items, self.policy.must_converge
         while True:
             last = ranges.end_of(first)
@@ -202,8 +194,8 @@ class ChunkRuns:
                     n_chosen = self.shape[0] if chosen is None else len(chosen)
                     history = allocate((n_chosen, *self.shape[1:], n_entries), self._device, ranges.dtype)
                     history = history if whole else history.fill_(math.nan)
-                spans.append(EpochRange(chosen, first, last, history))
-                train(spans[-1])
+                self.spans.append(EpochRange(chosen, first, last, history))
+                train(self.spans[-1])
             if finishes:
                 self._finish(items, history if whole else None, entries)
             doubtful, unfinished = self._raised() if stops_early else (False, True)
@@ -211,12 +203,12 @@ class ChunkRuns:
                 self._refine()
                 return self.follow(ranges, every, train)
             if last == ranges.limit or not unfinished:
-                return spans
+                return None
             if stops_early:
                 running = (self.progress.state == training.RUNNING).view(-1, self.sizes.n_rates).any(1)
                 items = running.nonzero()[:, 0] if items is None else items[running[items]]
                 if not len(items):  # the flag was stale
-                    return spans
+                    return None
             first = last
 
     def _totals(self) -> Tensor:

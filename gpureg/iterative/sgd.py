@@ -1,5 +1,6 @@
 """Minibatch stochastic gradient descent (Robbins and Monro, 1951) on data that this process holds."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -7,7 +8,6 @@ from torch import Tensor
 
 from ..algebra.sums import sums_bytes
 from ..core.backends import kernels_for
-from ..core.chunks import map_items
 from ..inputs.problems import Problems
 from ..inputs.spec import Inputs, Spec
 from ..kernels import training
@@ -15,10 +15,9 @@ from ..kernels.math.closeness import AIM
 from ..kernels.rows import Rows
 from ..kernels.training import EpochRange, Policy, SgdOptions
 from ..results.fit import Fit
-from ..results.values import Values
 from .histories import Histories
 from .options import Rates, untracked
-from .runs import ChunkRuns, Limits, Ranges
+from .runs import ChunkRuns, Course, Ranges
 from .schedules import FIRST_CYCLE, HOTTEST, Schedule
 
 HISTORIES = (None, "epoch", "full", "step")  # in the order of their codes in `training`
@@ -47,22 +46,14 @@ class Sgd(NamedTuple):
             )
         policy, (row_budget, most_epochs) = self._policy(problems, init is not None), schedule.budget
         batch_size = min(self.batch_size, max(1, longest))
-        numbers = Limits(schedule.tol or 0.0, most_epochs, row_budget, batch_size, self.momentum)
+        limits = (schedule.tol or 0.0, most_epochs, row_budget, batch_size, self.momentum)
+        course = Course(problems, init, rates, policy, *limits)
         entries = max(1, -(-longest // batch_size)) if self.history == "step" else 1
-        histories = Histories(problems, self.history, schedule.epochs and schedule.epochs * entries)
-
-        def job(rows: Rows, items: slice) -> Values:
-            runs = ChunkRuns(problems, rows, items, init, rates, numbers, policy)
-            ranges = self._ranges(problems, rows, batch_size)
-            spans = self._train(runs, ranges, batch_size, problems.rows.n_items)
-            return runs.values(histories.add(spans, runs.job.n_iter, items, ranges.entries))
-
+        histories = Histories(course, self.history, schedule.epochs and schedule.epochs * entries)
         d, n_rates = problems.rows.n_features, len(rates.values)
         scratch = 96 * (d + 4) * n_rates + (4 * sums_bytes(problems.rows) if policy.has_moments else 0)
         passes = policy.has_moments + (2 + (schedule.epochs or FIRST_CYCLE) * n_rates) / (2 + d / 16)
-        return histories.fit(
-            map_items(problems.rows, problems.device, job, item_bytes=scratch, passes=passes), "sgd"
-        )
+        return histories.fit("sgd", partial(self._train, course), item_bytes=scratch, passes=passes)
 
     def _policy(self, problems: Problems, has_init: bool) -> Policy:
         schedule, weighted = self.schedule, problems.rows.weights is not None
@@ -95,8 +86,9 @@ class Sgd(NamedTuple):
         # The last steps to within a standard error, and the loss that they gain, are too small for float32.
         return Ranges(limit, first_length, longest, entries, limit, torch.float64)
 
-    def _train(self, runs: ChunkRuns, ranges: Ranges, batch_size: int, n_problems: int) -> list[EpochRange]:
-        schedule, rows, policy = self.schedule, runs.rows, runs.policy
+    def _train(self, course: Course, runs: ChunkRuns) -> None:
+        schedule, rows, policy, batch_size = self.schedule, runs.rows, course.policy, course.batch_size
+        ranges = self._ranges(course.problems, rows, batch_size)
         if policy.has_moments:
             runs.prepare_from_moments(rows.device)
         else:
@@ -112,7 +104,7 @@ class Sgd(NamedTuple):
             watches=policy.automatic or policy.until_close,
             scaling=runs.job.scaling,
             terms=runs.job.terms,
-            n_problems=n_problems,
+            n_problems=course.problems.rows.n_items,
         )
 
         def train(span: EpochRange) -> None:
@@ -124,7 +116,7 @@ class Sgd(NamedTuple):
 
         # Items of one length share their row order, and the longest must not be left until last.
         order = None if rows.starts is None else rows.lengths().neg_().argsort(stable=True)
-        return runs.follow(ranges, order, train)
+        runs.follow(ranges, order, train)
 
 
 def _give_up(runs: ChunkRuns, span: EpochRange, momentum: float) -> None:
