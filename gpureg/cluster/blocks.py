@@ -1,5 +1,6 @@
 """Dask arrays as tasks: one for each block of whole problems, or shards where rows span blocks."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,16 +23,15 @@ from ..inputs.offsets import from_offsets
 from ..inputs.problems import check_table
 from ..inputs.spec import PER_PROBLEM_AXES, Inputs, Spec
 from ..results.fit import Fit
-from .ingest import as_dask, check_indexes, on_host, unpacked
+from .ingest import as_dask, check_indexes, host_array, unpacked
 from .joining import joined
-from .shards import placed
+from .shards import on_shard
 from .spanning import check_options, fit_shards
 
-Solver = Callable[[Inputs, Spec], Fit]
 Place = tuple[slice, ...]  # in (*batch, n)
 
 
-def fit_blocks(solver: Solver, inputs: Inputs, spec: Spec) -> Fit:
+def fit_blocks(solver: Callable[[Inputs, Spec], Fit], inputs: Inputs, spec: Spec) -> Fit:
     """Run a solver on inputs that include Dask collections."""
     groups, offsets = inputs.groups, inputs.offsets
     given = {"X": inputs.X, "y": inputs.y, "weights": inputs.weights, "order": inputs.order}
@@ -52,7 +52,7 @@ def fit_blocks(solver: Solver, inputs: Inputs, spec: Spec) -> Fit:
         check_table(arrays["X"].shape if not batch else (*shape, arrays["X"].shape[-1]), groups, offsets)
     if lazy_groups is not None:
         arrays["groups"], groups = lazy_groups, None
-        check_length(len(arrays["groups"]), shape[-1])
+        check_length(len(lazy_groups), shape[-1])
     elif groups is not None:
         groups = as_column(groups)
         check_length(len(groups), shape[-1])
@@ -64,16 +64,24 @@ def fit_blocks(solver: Solver, inputs: Inputs, spec: Spec) -> Fit:
     arrays = _unified(arrays)
     check_options(solver, example, options, spec)
     if solver is fit_exact and arrays["y"].numblocks[-1] > 1:
-        shards = [_shard(place, parts, batch, groups, offsets) for place, parts in _blocks(arrays)]
+        shards = [
+            _shard(place, parts, _labels(place, batch, groups, offsets)) for place, parts in _blocks(arrays)
+        ]
         return fit_shards(shards, options, spec, None if grouped else batch, labelling._replace(rows=None))
     if arrays["y"].numblocks[-1] > 1:
         arrays = _with_whole_problems(arrays)
+    task = dask.delayed(functools.partial(on_shard, solver, spec))
     if not grouped:
-        result = _fit_by_problem(solver, spec, arrays, batch, options, labelling)
+        varying, places, tasks = _varying(options, batch, labelling, spec.intercept), [], []
+        for place, parts in _blocks(arrays):
+            own = {name: values[place[:-1]] for name, values in varying.items()}
+            places.append(place[:-1])
+            tasks.append(task(_shard(place, parts, {"per_problem": options | own})))
+        result = joined(dask.compute(*tasks), places, batch)
     else:
-        ((_, parts),) = _blocks(arrays)
+        ((place, parts),) = _blocks(arrays)
         known = {"groups": groups, "offsets": offsets, "per_problem": options}
-        result = _task(solver, spec, (), parts, known).compute()
+        result = task(_shard(place, parts, known)).compute()
     windows = result.tensors.windows
     if windows is None or labelling.rows is None:
         labelling = labelling._replace(rows=None)
@@ -86,7 +94,7 @@ def fit_blocks(solver: Solver, inputs: Inputs, spec: Spec) -> Fit:
 def _aligned(arrays: dict[str, Any], axis: int) -> tuple[dict[str, Any], tuple[int, ...]]:
     """The arrays with their rows last (X: next to last) and all the batch's axes, and (*batch, n)."""
     empty = {name: torch.empty(array.shape, device="meta") for name, array in arrays.items()}
-    design, targets, _ = shapes.align(empty["X"], empty["y"], empty.get("weights"), axis)
+    design, targets, _ = shapes.expanded(*shapes.match(empty["X"], empty["y"], empty.get("weights"), axis))
     shape, x = tuple(targets.shape), arrays["X"] if arrays["X"].ndim > 1 else arrays["X"][:, None]
     aligned = {"X": x[(None,) * (design.ndim - x.ndim)].rechunk({-1: -1})}
     for name in (name for name in arrays if name != "X"):
@@ -136,61 +144,41 @@ def _blocks(arrays: dict[str, Any]) -> Iterator[tuple[Place, dict[str, Any]]]:
         yield place, parts
 
 
-def _shard(place: Place, parts: dict[str, Any], batch: tuple[int, ...], groups: Any, offsets: Any) -> Any:
-    """One block as a shard, whose problems have labels that every block agrees on."""
-    *problems, rows = place
-    known: dict[str, Any] = {"start": tuple(axis.start for axis in place)}
-    if groups is not None:
-        known["groups"] = groups[rows]
-    elif offsets is not None:  # every group that meets the block, empty ones too
-        first = max(0, offsets.searchsorted(rows.start) - 1)
-        edges = offsets[first : offsets.searchsorted(rows.stop, "right") + 1]
-        known["offsets"] = edges.clip(rows.start, rows.stop) - rows.start
-        known["labels"] = np.arange(first, first + len(edges) - 1)
-    elif batch:
-        known["labels"] = np.ravel_multi_index(np.ogrid[tuple(problems)], batch).ravel()
+def _shard(place: Place, parts: dict[str, Any], known: dict[str, Any]) -> Any:
+    """A delayed shard of a block's `parts`, and of inputs that are `known` here."""
+    known = known | {"start": tuple(axis.start for axis in place)}
     return dask.delayed(dict)(dask.delayed(known, traverse=False), **parts)
 
 
-def _call(solver: Solver, known: dict[str, Any], **arrays: Any) -> Fit:
-    given = known | unpacked(arrays)
-    spec, start = given.pop("spec"), given.pop("start")
-    try:
-        return solver(Inputs(**given), spec)
-    except ValueError as error:
-        raise placed(error, start) from error
+def _labels(place: Place, batch: tuple[int, ...], groups: Any, offsets: Any) -> dict[str, Any]:
+    """What gives a block's problems labels that every block agrees on."""
+    *problems, rows = place
+    if groups is not None:
+        return {"groups": groups[rows]}
+    if offsets is not None:  # every group that meets the block, empty ones too
+        first = max(0, offsets.searchsorted(rows.start) - 1)
+        edges = offsets[first : offsets.searchsorted(rows.stop, "right") + 1]
+        labels = np.arange(first, first + len(edges) - 1)
+        return {"offsets": edges.clip(rows.start, rows.stop) - rows.start, "labels": labels}
+    return {"labels": np.ravel_multi_index(np.ogrid[tuple(problems)], batch).ravel()} if batch else {}
 
 
-def _task(solver: Solver, spec: Spec, place: Place, parts: dict[str, Any], known: dict[str, Any]) -> Any:
-    known = known | {"spec": spec, "start": tuple(axis.start for axis in place)}
-    return dask.delayed(_call)(solver, dask.delayed(known, traverse=False), **parts)
-
-
-def _fit_by_problem(
-    solver: Solver,
-    spec: Spec,
-    arrays: dict[str, Any],
-    batch: tuple[int, ...],
-    options: dict[str, Any],
-    labelling: Labelling,
-) -> Fit:
+def _varying(
+    options: dict[str, Any], batch: tuple[int, ...], labelling: Labelling, intercept: bool
+) -> dict[str, np.ndarray]:
+    """Put labelled `options` in order, and give those that vary by problem, broadcast to the batch."""
     varying = {}
     for name, n_axes in PER_PROBLEM_AXES.items():
         if axes := axes_of(options.get(name)):
             given = as_tensor(options[name], name)
             given = for_each_problem(given, axes[: len(axes) - n_axes], name, labelling, None)
             if n_axes:
-                given = in_order_of_params(given, axes[-1], name, labelling, spec.intercept)
+                given = in_order_of_params(given, axes[-1], name, labelling, intercept)
             options[name] = given.numpy()
         if np.ndim(options.get(name, 0)) > n_axes:
-            values = on_host(options[name], name)
+            values = host_array(options[name], name)
             shape = batch + values.shape[values.ndim - n_axes :]
             if shapes.broadcast(values.shape, shape) != shape:
                 raise ValueError(f"{name} has shape {values.shape}, which does not broadcast to {shape}.")
             varying[name] = np.broadcast_to(values, shape)
-    places, tasks = [], []
-    for place, parts in _blocks(arrays):
-        own = {name: values[place[:-1]] for name, values in varying.items()}
-        places.append(place[:-1])
-        tasks.append(_task(solver, spec, place, parts, {"per_problem": options | own}))
-    return joined(dask.compute(*tasks), places, batch)
+    return varying

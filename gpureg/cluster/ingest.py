@@ -5,9 +5,8 @@ from typing import Any
 import dask
 import dask.array as da
 import numpy as np
-import torch
 
-from ..core.arrays import Array, as_tensor, gives_tensors, is_lazy
+from ..core.arrays import Array, as_tensor, gives_tensors, is_lazy, on_host
 from ..core.columns import as_array, columns_of, is_frame, library_of, native, unmasked
 from ..inputs.axes import are_equal, axes_of, refusal
 from ..inputs.labels import category_ranks
@@ -17,7 +16,7 @@ def as_dask(value: Array, name: str) -> Any:
     value = native(value)
     as_records = name == "X" and is_frame(value) and bool(columns_of(getattr(value, "_meta", value), name))
     if not is_lazy(value):
-        array = np.asarray(category_ranks(value)) if name == "order" else on_host(value, name)
+        array = np.asarray(category_ranks(value)) if name == "order" else host_array(value, name)
         return da.from_array(_records(value) if as_records else array, chunks=-1, name=False)
     if name == "order" and getattr(getattr(value, "dtype", None), "ordered", False):
         codes = value.cat.as_known().cat.codes
@@ -40,11 +39,10 @@ def as_dask(value: Array, name: str) -> Any:
     return array.copy().compute_chunk_sizes() if np.isnan(array.shape).any() else array
 
 
-def on_host(value: Array, name: str) -> np.ndarray:
+def host_array(value: Array, name: str) -> np.ndarray:
     if not gives_tensors(value) and type(value) is not np.ndarray:
         return unmasked(as_array(value, name))
-    tensor = as_tensor(value, name)
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+    return on_host(as_tensor(value, name))
 
 
 def _records(table: Any) -> np.ndarray:

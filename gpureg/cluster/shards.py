@@ -15,11 +15,11 @@ from ..algebra.covariance import sandwich
 from ..algebra.local import LocalData
 from ..algebra.sums import sums_bytes
 from ..core.arrays import Array
-from ..core.backends import CPU
 from ..core.chunks import map_items
 from ..core.records import moved, taken
 from ..core.staging import alone
 from ..exact.moments import Moments, moments_of
+from ..inputs.gaps import used_rows
 from ..inputs.lookup import find_groups
 from ..inputs.origins import for_each_row
 from ..inputs.problems import Problems, problems_of
@@ -38,17 +38,20 @@ class Partial(NamedTuple):
     values: Tensor  # (items, ...)
 
 
-class _Result(NamedTuple):
-    values: Tensor
+class Trimmed(NamedTuple):
+    lost: Partial
+    ends: Shard
 
 
-class _Basis(NamedTuple):
-    centre: Tensor
-    basis: Tensor
-
-
-def placed(error: ValueError, start: Sequence[int]) -> ValueError:
-    return ValueError(f"In the Dask block that starts at {tuple(start)}: {error}") if any(start) else error
+def on_shard(function: Callable[[Inputs, Spec], Any], spec: Spec, shard: Shard) -> Any:
+    """`function` of a shard's inputs. An error tells where the shard lies."""
+    arrays = {name: array for name, array in shard.items() if name not in ("labels", "start")}
+    try:
+        return function(Inputs(**unpacked(arrays)), spec)
+    except ValueError as error:
+        if not any(shard.get("start", ())):
+            raise
+        raise ValueError(f"In the Dask block that starts at {shard['start']}: {error}") from error
 
 
 class Visitor(NamedTuple):
@@ -58,14 +61,8 @@ class Visitor(NamedTuple):
     origin: tuple[Array, Tensor] | None = None  # all the labels, and the origin that all shards count from
 
     def _open(self, shard: Shard) -> Problems:
-        arrays = {name: array for name, array in shard.items() if name not in ("labels", "start")}
-        try:
-            problems = problems_of(Inputs(**unpacked(arrays)), self.spec)
-        except ValueError as error:
-            raise placed(error, shard.get("start", ())) from error
-        labels: Array = shard.get(
-            "labels", np.zeros(1, np.int64) if problems.labels is None else problems.labels
-        )
+        problems = on_shard(problems_of, self.spec, shard)
+        labels = shard.get("labels", np.zeros(1, np.int64) if problems.labels is None else problems.labels)
         problems, rows = problems._replace(labels=labels, shape=(len(labels),)), problems.rows
         if self.origin is None or problems.origin is None:
             return problems
@@ -86,36 +83,34 @@ class Visitor(NamedTuple):
     def extract(self, shard: Shard, labels: Array) -> Shard:
         """A shard of just the rows of `labels`."""
         problems, _ = self._select(shard, labels)
-        table = _table(problems.rows)
+        table = alone(problems.rows)
         return _arrays(table, slice(None)) | {"offsets": _offsets(table), "labels": problems.labels}
 
     def peak(self, shard: Shard, labels: Array) -> Partial:
         problems, positions = self._select(shard, labels)
-        return Partial(positions, _run(problems, lambda rows, _: LocalData(rows, problems.device).peak()))
+        return _run(problems, positions, lambda rows, _: LocalData(rows, problems.device).peak())
 
     def gram(self, shard: Shard, labels: Array, centre: Tensor, basis: Tensor) -> Partial:
         problems, positions = self._select(shard, labels)
 
-        def job(rows: Rows, items: slice) -> Tensor:
-            own = moved(taken(_Basis(centre, basis), positions[items]), rows.device)
-            return LocalData(rows, problems.device).gram(*own)
+        def job(rows: Rows, own: Tensor) -> Tensor:
+            data = LocalData(rows, problems.device)
+            return data.gram(centre[own].to(rows.device), basis[own].to(rows.device))
 
-        return Partial(positions, _run(problems, job))
+        return _run(problems, positions, job)
 
     def meat(self, shard: Shard, labels: Array, solution: Solution, kind: Sandwich) -> Partial:
         """The shard's share of the solution's `ratio`."""
         return _meat(*self._select(shard, labels), solution, kind)
 
-    def trim(self, shard: Shard, labels: Array, solution: Solution, lags: int) -> "Trimmed":
+    def trim(self, shard: Shard, labels: Array, solution: Solution, lags: int) -> Trimmed:
         """Cut each problem to its first and last `lags` used rows, and find the HAC meat that this loses.
 
         The rows cut are too far from any other shard's to be correlated with them.
         """
         problems, positions = self._select(shard, labels)
-        table = _table(problems.rows)
-        used = ~(table.x.isnan().any(1) | table.y.isnan())
-        if table.weights is not None:
-            used &= table.weights.double() > 0
+        table = alone(problems.rows)
+        used = used_rows(table)
         owners, edges = torch.repeat_interleave(table.lengths()), torch.from_numpy(_offsets(table))
         running = torch.nn.functional.pad(used.cumsum(0), (1, 0))
         before, after = running[:-1] - running[edges[owners]], running[edges[owners + 1]] - running[1:]
@@ -130,32 +125,21 @@ class Visitor(NamedTuple):
         return Trimmed(whole, ends)
 
 
-class Trimmed(NamedTuple):
-    lost: Partial
-    ends: Shard
+def _run(problems: Problems, positions: Tensor, job: Callable[[Rows, Tensor], Tensor]) -> Partial:
+    """`job(rows, their positions)` on each chunk of the problems."""
 
+    def of_chunk(rows: Rows, items: slice) -> Partial:
+        return Partial(positions[items], job(rows, positions[items]))
 
-def _run(problems: Problems, job: Callable[[Rows, slice], Tensor]) -> Tensor:
-    rows, scratch = problems.rows, 5 * sums_bytes(problems.rows)
-    return map_items(
-        rows, problems.device, lambda *part: _Result(job(*part)), item_bytes=scratch, streams_rows=True
-    ).values
+    scratch = 5 * sums_bytes(problems.rows)
+    return map_items(problems.rows, problems.device, of_chunk, item_bytes=scratch, streams_rows=True)
 
 
 def _meat(problems: Problems, positions: Tensor, solution: Solution, kind: Sandwich) -> Partial:
-    def job(rows: Rows, items: slice) -> Tensor:
-        return sandwich(rows, moved(taken(solution, positions[items]), rows.device), kind)
+    def job(rows: Rows, own: Tensor) -> Tensor:
+        return sandwich(rows, moved(taken(solution, own), rows.device), kind)
 
-    return Partial(positions, _run(problems, job))
-
-
-def _table(rows: Rows) -> Rows:
-    """The items' rows end to end."""
-    if rows.n_items:
-        return alone(rows)
-    x, y, weights = (None if part is None else part.new_empty(0) for part in rows[:3])
-    none = torch.empty(0, dtype=torch.int64, device=CPU)
-    return Rows(x.view(0, rows.n_features), y, weights, 0, starts=none, stops=none)  # type: ignore[union-attr,arg-type]
+    return _run(problems, positions, job)
 
 
 def _offsets(table: Rows) -> np.ndarray:

@@ -17,7 +17,6 @@ from ..algebra.data import Data
 from ..core.arrays import Array, as_tensor
 from ..core.records import taken
 from ..exact.moments import add_up
-from ..exact.values import solve_data
 from ..inputs.groups import joined_labels
 from ..inputs.labelling import Labelling
 from ..inputs.numbers import read
@@ -137,17 +136,12 @@ def fit_shards(
     labelling: Labelling | None = None,
 ) -> Fit:
     """The exact fit of delayed shards, whose problems are a batch of `shape`, or else groups."""
-    visitor = Visitor(spec)
-    moments = _reduced(visitor.moments, shards, add_up)
-    if moments._origin is not None:
-        visitor = visitor._replace(origin=(moments.groups, moments._origin))
-    labels = moments.groups
+    moments = _reduced(Visitor(spec).moments, shards, add_up)
+    visitor = Visitor(spec, None if moments._origin is None else (moments.groups, moments._origin))
+    data_of = functools.partial(_Shards, shards, visitor, moments.groups, moments._n_rows)
     if labelling is not None:
-        moments = replace(
-            moments, _labelling=labelling._replace(keys=labelling.keys or moments._labelling.keys)
-        )
+        keys = labelling.keys or moments._labelling.keys
+        moments = replace(moments, _labelling=labelling._replace(keys=keys))
     if shape is not None:
         moments = replace(moments, shape=shape, groups=None)
-    moments, rule = moments._with_rule(spec, options.get("ridge", 0.0))
-    data = _Shards(shards, visitor, labels, moments._n_rows, moments._sums)
-    return moments._result(solve_data(data, rule, spec), spec)
+    return moments._solved(spec, options.get("ridge", 0.0), data_of)

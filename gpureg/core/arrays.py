@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .columns import as_array, filled
+from .tracing import is_traced
 
 Array = Any  # a NumPy array, a tensor, a list, or anything NumPy or DLPack can read
 
@@ -59,7 +60,7 @@ def as_tensor(value: Array, name: str) -> Tensor:
 
 def check_memory(tensor: Tensor, name: str) -> None:
     """Kernels read a tensor through its address, so it must own the values that it stands for."""
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+    if is_traced():
         return  # kernels then get only what torch has unwrapped
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.is_quantized:
         kind = "quantized tensor" if tensor.is_quantized else type(tensor).__name__
@@ -90,6 +91,13 @@ def _share(array: np.ndarray) -> Tensor:
         writable = interface | {"data": (interface["data"][0], False)}
         array = np.asarray(SimpleNamespace(__array_interface__=writable, owner=array))
     return torch.from_numpy(array.view(array.dtype.str) if array.dtype.kind in "iu" else array)
+
+
+def on_host(values: Array) -> np.ndarray:
+    """A tensor or an array as NumPy's. bfloat16, which NumPy lacks, becomes float32."""
+    if not isinstance(values, Tensor):
+        return np.asarray(values)
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
 
 
 def cast(values: Tensor, dtype: torch.dtype) -> Tensor:

@@ -42,7 +42,7 @@ def alone(rows: Rows) -> Rows:
         return rows
     (starts, stops), lengths, batch = rows.ranges(), rows.lengths(), rows.y.shape[:-1]
     problems = torch.arange(rows.n_items, device=rows.device) if rows.problems is None else rows.problems
-    one_problem = not batch or bool((problems == problems[0]).all())
+    one_problem = rows.n_items and (not batch or (problems == problems[0]).all())
     if one_problem and rows.index is None and torch.equal(starts[1:], stops[:-1]):
         problem = map(int, torch.unravel_index(problems[0], batch)) if batch else ()
         key: tuple[object, ...] = (*problem, slice(int(starts[0]), int(stops[-1])))
@@ -73,11 +73,7 @@ def stage(rows: Rows, device: torch.device) -> Rows:
     """`rows` itself if it is resident, or else a copy of just its items. Broadcast axes stay broadcast."""
     if is_resident(rows, device):
         return rows
-    rows = (
-        alone(rows)
-        if rows.n_items
-        else Rows(rows.x.new_empty(0, 0, rows.n_features), rows.y.new_empty(0, 0), None, 0)
-    )
+    rows = alone(rows)
     return rows._replace(
         x=_readable(rows.x, device),
         y=_readable(rows.y, device),

@@ -35,6 +35,11 @@ def check_execution(differentiable: bool = False) -> None:
         raise NotImplementedError("Of gpureg's functions, only fit and its predictions run under torch.func.")
 
 
+def is_traced() -> bool:
+    """Whether tensors may be stand-ins of `torch.compile` or torch.func, whose memory cannot be read."""
+    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+
+
 def are_tensors(*values: Any) -> bool:
     return all(value is None or isinstance(value, Tensor) for value in values)
 

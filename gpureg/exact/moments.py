@@ -1,7 +1,7 @@
 """`Moments`: what an exact fit needs of its rows, in a form that adds up over streams and shards."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,8 +24,7 @@ from ..inputs.lookup import kinds_clash
 from ..inputs.origins import nearest_zero
 from ..inputs.problems import Output, Problems, penalties_of, problems_of
 from ..inputs.spec import Inputs, Spec, spec_of
-from ..kernels.records import Rule, Solution, Sums
-from ..kernels.rows import Rows
+from ..kernels.records import Rule, Sums
 from ..results.fit import Fit
 from ..results.values import Setup, values_of
 from .values import solve_data
@@ -108,24 +107,20 @@ class Moments(PickledByValue):
         """
         spec = spec_of(intercept=intercept, min_obs=min_obs, cov=cov, repair=False)
         spec.check_classical("Moments.fit")
-        moments, rule = self._with_rule(spec, ridge)
-        return moments._result(solve_data(Data(moments._sums), rule, spec), spec)
+        return self._solved(spec, ridge, Data)
 
-    def _with_rule(self, spec: Spec, ridge: float | Array) -> tuple["Moments", Rule]:
-        """The moments to factor, which can keep an origin only beside an intercept, and how."""
+    def _solved(self, spec: Spec, ridge: float | Array, data_of: Callable[[Sums], Data]) -> Fit:
+        """The fit of the rows that `data_of` reads, given their sums."""
+        sums, origin, device = self._sums, self._origin, self._n_rows.device
+        if origin is not None and not spec.intercept:  # only an intercept can take up an origin
+            sums, origin = sums._replace(shift=sums.shift + origin), None
         penalties = penalties_of(
-            ridge, spec._replace(repair=True), self.shape, self._n_rows.device, self._labelling, self.groups
+            ridge, spec._replace(repair=True), self.shape, device, self._labelling, self.groups
         )
         rule = Rule(spec.intercept, self._eps, self._output.dtype == torch.float64, spec.min_obs, penalties)
-        if spec.intercept or self._origin is None:
-            return self, rule
-        sums = self._sums._replace(shift=self._sums.shift + self._origin)
-        return replace(self, _sums=sums, _origin=None), rule
-
-    def _result(self, solution: Solution, spec: Spec) -> Fit:
-        values = values_of(solution, spec.cov)
-        group = None if self.groups is None else torch.arange(self.shape[0], device=self._n_rows.device)
-        values = values._replace(n_rows=self._n_rows, group=group, origin=self._origin).reshaped(self.shape)
+        values = values_of(solve_data(data_of(sums), rule, spec), spec.cov)
+        group = None if self.groups is None else torch.arange(self.shape[0], device=device)
+        values = values._replace(n_rows=self._n_rows, group=group, origin=origin).reshaped(self.shape)
         setup = Setup(
             "exact", spec.intercept, spec.cov, self.backend, self._output, self._labelling, self.groups
         )
@@ -138,15 +133,14 @@ class Moments(PickledByValue):
 
 
 def moments_of(problems: Problems) -> Moments:
-    def job(rows: Rows, _: slice) -> Sums:
-        return sums_of(rows, problems.device)
-
-    rows, backend = problems.rows, backend_name(problems.device)
-    sums = map_items(rows, problems.device, job, item_bytes=sums_bytes(rows), streams_rows=True)
+    rows, device = problems.rows, problems.device
+    sums = map_items(
+        rows, device, lambda part, _: sums_of(part, device), item_bytes=sums_bytes(rows), streams_rows=True
+    )
     return Moments(
         problems.shape,
         problems.labels,
-        backend,
+        backend_name(device),
         sums,
         rows.lengths(),
         sums.shift.new_ones(rows.n_features + 1) * problems.rule.eps,
@@ -174,13 +168,8 @@ def _check_alike(first: Moments, other: Moments) -> None:
 
 def _in_order_of(part: Moments, labelling: Labelling) -> Moments:
     """`part` with its features in the order of their names in `labelling`."""
-    own = part._labelling.features
-    order = (
-        None
-        if own is None or labelling.features is None
-        else feature_order(labelling.features, own, "A chunk")
-    )
-    if order is None:
+    wanted, own = labelling.features, part._labelling.features
+    if wanted is None or own is None or (order := feature_order(wanted, own, "A chunk")) is None:
         return part
     sums, columns = part._sums, [*order, len(order)]
     padded = [0, *(column + 1 for column in columns)]
@@ -208,9 +197,7 @@ def _joint_key(first: Key, other: Key, names: list[Any]) -> Key:
 def _joint_labelling(parts: Sequence[Moments]) -> Labelling:
     """What the chunks say of their features, problems and keys, which must agree."""
     labellings = [part._labelling for part in parts]
-    batch = shared_axes({f"Chunk {number}": (*own.batch, Axis()) for number, own in enumerate(labellings)})[
-        :-1
-    ]
+    *batch, _ = shared_axes({f"Chunk {k}": (*own.batch, Axis()) for k, own in enumerate(labellings)})
     features = next((own.features for own in labellings if own.features is not None), None)
     first, *others = [part for part in parts if part.groups is not None and len(part.groups)] or parts[:1]
     keys = first._labelling.keys
@@ -223,21 +210,17 @@ def _joint_labelling(parts: Sequence[Moments]) -> Labelling:
             _joint_key(*pair, [key.name for key in keys])
             for pair in zip(keys, other._labelling.keys, strict=False)
         )
-    return labellings[0]._replace(features=features, batch=batch, keys=keys)
+    return labellings[0]._replace(features=features, batch=tuple(batch), keys=keys)
 
 
 def _about_one_origin(parts: Sequence[Moments], pieces: Sums, owners: Tensor, n_owners: int) -> Tensor | None:
     """Move the shifts of the parts' `pieces` to one origin for each owner, and return those."""
     if all(part._origin is None for part in parts):
         return None
-    own = torch.cat(
-        [
-            (torch.zeros_like(part._sums.shift) if part._origin is None else part._origin).to(owners.device)
-            for part in parts
-        ]
-    )
-    origin = nearest_zero(own, (pieces.n_obs > 0)[:, None], owners, n_owners)
-    pieces.shift.add_(torch.where((pieces.n_obs > 0)[:, None], own - origin[owners], 0.0))
+    origins = (torch.zeros_like(part._sums.shift) if part._origin is None else part._origin for part in parts)
+    own, has_rows = torch.cat([origin.to(owners.device) for origin in origins]), (pieces.n_obs > 0)[:, None]
+    origin = nearest_zero(own, has_rows, owners, n_owners)
+    pieces.shift.add_(torch.where(has_rows, own - origin[owners], 0.0))
     return origin
 
 

@@ -1,4 +1,4 @@
-"""`nan_policy="raise"`: finding the first NaN, and naming its place."""
+"""Gaps in the rows: which rows are used, and for `nan_policy="raise"` the place of the first NaN."""
 
 import torch
 from torch import Tensor
@@ -7,6 +7,12 @@ from ..core.arrays import unexpanded
 from ..kernels.rows import Rows
 
 _SCANNED_AT_ONCE = 1 << 26
+
+
+def used_rows(rows: Rows) -> Tensor:
+    """Shaped like y: whether a row has a positive weight and no NaN."""
+    used = ~(rows.x.isnan().any(-1) | rows.y.isnan())
+    return used if rows.weights is None else used & (rows.weights.double() > 0)
 
 
 def refuse_nan(rows: Rows, given: dict[str, Tensor], axis: int) -> None:

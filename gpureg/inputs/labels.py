@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..core.arrays import Array, check_memory, gives_tensors, refuse_lazy
+from ..core.arrays import Array, check_memory, gives_tensors, on_host, refuse_lazy
 from ..core.columns import host_kernels, library_of, native, plain_values
 
 _MOST_HASH_TABLES = 4  # each may hold every label, and one thread merges them
@@ -155,8 +155,7 @@ def as_column(groups: Array) -> Any:
             groups = [torch.as_tensor(label).tolist() for label in groups]
         return _narrowed(groups)
     if gives_tensors(groups):
-        tensor = label_tensor(groups)
-        groups = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+        groups = on_host(label_tensor(groups))
     library = library_of(groups)
     if library not in ("pandas", "polars", "pyarrow"):
         groups = np.asanyarray(groups)
@@ -295,13 +294,8 @@ def _encode_polars(column: Any) -> Coded:
 def _encode_by_hashing(values: np.ndarray) -> Coded:
     kernels = host_kernels()
     kind, words = values.dtype.kind, max(1, -(-values.itemsize // 8))
-    padded: dict[str, Any] = {
-        "U": f"U{2 * words}",
-        "S": f"S{8 * words}",
-        "M": values.dtype,
-        "m": values.dtype,
-    }
-    wide = np.require(values, padded.get(kind, "i8" if kind == "b" else f"{kind}{8 * words}"), ["C", "A"])
+    padded = {"U": f"U{2 * words}", "b": "i8"}.get(kind, f"{kind}{8 * words}")
+    wide = np.require(values, values.dtype if kind in "Mm" else padded, ["C", "A"])
     codes = np.empty(len(values), np.int64)
     found = kernels.map_slices(
         lambda _, rows: kernels.number_distinct(wide[rows], codes[rows]), len(wide), _MOST_HASH_TABLES

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.rows import Rows
+from .gaps import used_rows
 from .groups import group_of_each_row
 from .numbers import LARGE_INTEGER
 
@@ -31,10 +32,7 @@ def nearest_zero(values: Tensor, counted: Tensor, owners: Tensor | None = None, 
 
 def counted_from_origin(rows: Rows, values: Tensor, remainder: Tensor) -> tuple[Tensor, Tensor]:
     """`values`, (..., n, k) before broadcasting, less their origin; and that origin, (items, k)."""
-    used = ~(rows.x.isnan().any(-1) | rows.y.isnan())
-    if rows.weights is not None:
-        used = used & (rows.weights.double() > 0)
-    counted = (used.sum_to_size(values.shape[:-1]) > 0)[..., None] & ~remainder.isnan()
+    counted = (used_rows(rows).sum_to_size(values.shape[:-1]) > 0)[..., None] & ~remainder.isnan()
     if rows.stops is None:
         own = nearest_zero(values, counted)
         origin = own[..., 0, :].expand(*rows.y.shape[:-1], -1).reshape(-1, values.shape[-1])

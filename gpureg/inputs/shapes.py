@@ -95,11 +95,6 @@ def expanded(x: Tensor, y: Tensor, weights: Tensor | None) -> tuple[Tensor, Tens
     return x.expand(*full, -1), y.expand(full), None if weights is None else weights.expand(full)
 
 
-def align(x: Tensor, y: Tensor, weights: Tensor | None, axis: int) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Views of shapes (*batch, n, d), (*batch, n) and (*batch, n)."""
-    return expanded(*match(x, y, weights, axis))
-
-
 def rows_of(
     x: Tensor,
     y: Tensor,

@@ -13,7 +13,7 @@ from ..core.backends import backend_name
 from ..core.columns import is_frame, native
 from ..core.pickling import PickledByValue
 from ..core.records import mapped
-from ..core.tracing import are_tensors, untraced
+from ..core.tracing import are_tensors, is_traced, untraced
 from ..inputs.lookup import position_of
 from ..inputs.problems import Problems
 from . import display, frame_prediction, prediction, tables
@@ -44,7 +44,7 @@ def _able_to_leave_a_graph(values: Values, setup: Setup) -> tuple[Values, Setup]
 
 def _counted(starts: Tensor, stops: Tensor) -> tuple[Tensor, Tensor]:
     """The rows and the number of each group. On the CPU, torch's threads would spin and slow the next fit."""
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or not starts.is_cpu:
+    if is_traced() or not starts.is_cpu:
         return stops - starts, torch.arange(starts.shape[0], device=starts.device)
     return torch.from_numpy(stops.numpy() - starts.numpy()), torch.from_numpy(np.arange(len(starts)))
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import Array, is_lazy
+from ..core.arrays import Array, is_lazy, on_host
 from ..core.tracing import untraced
 from ..inputs import frames
 from ..inputs.lookup import match_groups
 from ..kernels.windows import GROUP_SHIFT
 from .estimates import Estimates
-from .tables import on_host, series_of
+from .tables import series_of
 
 
 def check_own_series(fit: Estimates, table: Any) -> None:

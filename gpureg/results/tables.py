@@ -5,10 +5,9 @@ from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
-import torch
 
 from ..core import checks
-from ..core.arrays import Array
+from ..core.arrays import on_host
 from ..core.extras import require
 from ..inputs.frames import NamedColumns, repeated
 from ..kernels.windows import GROUP_SHIFT
@@ -59,10 +58,6 @@ def named_results(fit: Estimates) -> dict[str, np.ndarray]:
         values = on_host(getattr(fit, field))
         results |= {f"{field}_{name}": values[..., k] for k, name in enumerate(names)}
     return results | {field: on_host(getattr(fit, field)) for field in ("r2", "n_obs", "status")}
-
-
-def on_host(values: Array) -> np.ndarray:
-    return values.numpy(force=True) if isinstance(values, torch.Tensor) else np.asarray(values)
 
 
 def _array_keys(fit: Estimates, has_source: bool) -> dict[str, np.ndarray]:
