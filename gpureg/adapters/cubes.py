@@ -24,8 +24,6 @@ from .times import counted_in, with_plain_dates
 
 _LABELLED_OPTIONS = ("weights", "order", "ridge")
 
-Results = dict[str, Any]  # NumPy or Dask arrays
-
 
 @untraced
 def fit_xarray(
@@ -68,60 +66,47 @@ def fit_xarray(
         raise TypeError(f"fit_xarray takes no {key}=. Its problems lie along the other dimensions of y.")
     y, given = _readable(xr, "y", y), _features(y, x, dim)
     titles = {name: f"The feature {name!r}" for name in given}
-    _check_labels(
-        {"y": y}
-        | {titles[name]: given[name] for name in given}
-        | {key: options.get(key) for key in ("weights", "order")},
-        dim,
-    )
+    beside = {key: options.get(key) for key in ("weights", "order")}
+    _check_labels({"y": y} | {titles[name]: given[name] for name in given} | beside, dim)
     features = {name: _along(xr, titles[name], feature, dim) for name, feature in given.items()}
-    for name in (name for name, feature in features.items() if dim not in feature.dims):
-        raise ValueError(f"{titles[name]} has dimensions {features[name].dims}, without {dim!r}.")
+    for name, feature in features.items():
+        if dim not in feature.dims:
+            raise ValueError(f"{titles[name]} has dimensions {feature.dims}, without {dim!r}.")
     features, attrs = counted_in(time_unit, features, y[dim])
     labelled = _labelled_options(xr, options, y, dim)
-    names = [str(name) for name in features]
-    for name, feature in zip(names, features.values(), strict=True):
-        as_tensor(np.empty(0, feature.dtype), f"The feature {name!r}")
+    for name, feature in features.items():
+        as_tensor(np.empty(0, feature.dtype), titles[name])  # which refuses all but numbers
+    names = tuple(map(str, features))
     block = functools.partial(
         _fit_block, method=method, names=names, labelled=list(labelled), options=options
     )
     inputs, rolls = [y, *features.values(), *labelled.values()], method == "rolling"
-    is_lazy = any(array.chunks is not None for array in inputs)
-    like, results = (_lazy_results if is_lazy else _results)(xr, block, inputs, dim, [dim] if rolls else [])
+    like, results = _results(xr, block, inputs, dim, [dim] if rolls else [])
     dataset = xr.Dataset({name: (like.dims, own) for name, own in results.items()}, like.coords, attrs)
     return dataset.transpose(*y.dims, ...) if rolls else dataset
 
 
-def _applied(xr: Any, function: Any, inputs: list[Any], dim: Hashable, **settings: Any) -> Any:
-    cores = [[dim] if dim in array.dims else [] for array in inputs]
-    # The attributes are kept for the coordinates' sake.
-    return xr.apply_ufunc(function, *inputs, input_core_dims=cores, keep_attrs="drop_conflicts", **settings)
-
-
 def _results(
     xr: Any, block: Any, inputs: list[Any], dim: Hashable, core: list[Hashable]
-) -> tuple[Any, Results]:
-    """The values of each variable, and a DataArray with their dimensions and coordinates."""
-    results: Results = {}
+) -> tuple[Any, dict[str, Any]]:
+    """A DataArray with the dimensions and coordinates of the results, and each one's NumPy or Dask array."""
+    cores = [[dim] if dim in array.dims else [] for array in inputs]
+    # The attributes are kept for the coordinates' sake.
+    apply = functools.partial(xr.apply_ufunc, input_core_dims=cores, keep_attrs="drop_conflicts")
+    if all(array.chunks is None for array in inputs):
+        results: dict[str, np.ndarray] = {}
 
-    def fit(*arrays: np.ndarray) -> np.ndarray:
-        results.update(block(*arrays))
-        return results["status"]
+        def fit(*arrays: np.ndarray) -> np.ndarray:
+            results.update(block(*arrays))
+            return results["status"]
 
-    return _applied(xr, fit, inputs, dim, output_core_dims=[core]), results
-
-
-def _lazy_results(
-    xr: Any, block: Any, inputs: list[Any], dim: Hashable, core: list[Hashable]
-) -> tuple[Any, Results]:
+        return apply(fit, *inputs, output_core_dims=[core]), results
     # A fit of no problems checks the options, and tells the names and types of the results.
     empty = [np.ones((0, 1)[: 1 + (dim in array.dims)], array.dtype) for array in inputs]
     template = block(*empty, options=block.keywords["options"] | {"device": None})
-    arrays = _applied(
-        xr,
+    arrays = apply(
         lambda *arrays: tuple(block(*arrays).values()),
-        [_whole_along(array, dim) for array in inputs],
-        dim,
+        *(_whole_along(array, dim) for array in inputs),
         output_core_dims=[core] * len(template),
         output_dtypes=[values.dtype for values in template.values()],
         dask="parallelized",
@@ -226,7 +211,7 @@ def _fit_block(
     y: np.ndarray,
     *arrays: np.ndarray,
     method: str,
-    names: list[str],
+    names: tuple[str, ...],
     labelled: list[str],
     options: dict[str, Any],
 ) -> dict[str, np.ndarray]:
@@ -234,10 +219,8 @@ def _fit_block(
     columns, extras = arrays[: len(names)], dict(zip(labelled, arrays[len(names) :], strict=True))
     shapes = [(*array.shape, 1) if key == "ridge" else array.shape for key, array in extras.items()]
     y = np.broadcast_to(y, np.broadcast_shapes(y.shape, *shapes, *(column.shape for column in columns)))
-    result = fit_function(method)(
-        _design(columns, y.shape)._replace(names=tuple(names)), y, **extras, **options
-    )
-    return named_results(result.with_setup(names=tuple(names)))
+    result = fit_function(method)(_design(columns, y.shape)._replace(names=names), y, **extras, **options)
+    return named_results(result.with_setup(names=names))
 
 
 def _design(columns: tuple[np.ndarray, ...], like: tuple[int, ...]) -> Numbers:

@@ -4,7 +4,6 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from ..core.arrays import is_lazy
 from ..core.backends import CPU
@@ -17,7 +16,7 @@ from ..inputs.groups import group_rows
 from ..inputs.spec import spec_of
 from ..results.fit import Fit
 from ..results.tables import frame_of, taken_rows
-from ..results.values import Columns, Source
+from ..results.values import Columns, FittedFrame
 from .methods import fit_function
 
 
@@ -56,24 +55,23 @@ def fit_frame(
     for name in {"groups", "offsets", "axis"} & set(options):
         raise TypeError(f"fit_frame takes no {name}=. Name the key columns with by=.")
     named = {key: options.pop(key) for key in ("weights", "order") if isinstance(options.get(key), str)}
+    model = model._replace(**named)
     if is_lazy(df):
-        return _fit_dask_frame(df, model, method, named, options)
-    library, columns = frames.frame_library(df), frames.named_columns(df, _wanted(model, named))
+        return _fit_dask_frame(df, model, method, options)
+    library, columns = frames.frame_library(df), frames.named_columns(df, _wanted(model))
     frames.check_rows(df, weights=options.get("weights"), order=options.get("order"))
-    arrays = _arrays(columns, model, named)
+    arrays = _arrays(columns, model)
     result, keys, index = function(**arrays, **options), None, None
     if method == "rolling":
         index = df.index if library == "pandas" else None
         if model.by or index is not None:
             keys = frame_of(library, {name: columns[name] for name in model.by}, index)
             keys = keys.copy() if library == "pandas" else keys  # its memory may be written to
-        assert result.tensors.windows is not None
-        windows = result.tensors.windows._replace(row=torch.arange(len(df), device=CPU))
-        result.tensors = result.tensors._replace(windows=windows)
+        result.number_rows()
     elif model.by:
         rows = arrays["groups"].first_rows()
         keys = frame_of(library, {name: taken_rows(library, columns[name], rows) for name in model.by})
-    return _with_source(result, Source(model, library, keys, named.get("order")), index)
+    return _with_source(result, FittedFrame(model, library, keys), index)
 
 
 def _names(role: str, names: Any) -> tuple[Hashable, ...]:
@@ -101,35 +99,30 @@ def _model(y: Any, x: Any, by: Any) -> Columns:
     return Columns(targets[0], features, keys)
 
 
-def _wanted(model: Columns, named: dict[str, str]) -> list[Hashable]:
-    return list(dict.fromkeys([model.y, *model.x, *model.by, *named.values()]))
+def _wanted(model: Columns) -> list[Hashable]:
+    names = [model.y, *model.x, *model.by, model.weights, model.order]
+    return [name for name in dict.fromkeys(names) if name is not None]
 
 
-def _arrays(columns: frames.NamedColumns, model: Columns, named: dict[str, str]) -> dict[str, Any]:
+def _arrays(columns: frames.NamedColumns, model: Columns) -> dict[str, Any]:
     """The arguments of a fit function."""
     n_rows = len(columns[model.y])
     grouping = group_rows(frames.labels_of(columns, model.by), n_rows, CPU) if model.by else None
     X = frames.design(columns, model.x, n_rows, by_row=grouping is not None and grouping.index is not None)
     arrays = {"X": X, "y": frames.numbers(columns, model.y), "groups": grouping}
-    if "weights" in named:
-        arrays["weights"] = frames.numbers(columns, named["weights"])
-    if "order" in named:
-        arrays["order"] = columns[named["order"]]
+    if model.weights is not None:
+        arrays["weights"] = frames.numbers(columns, model.weights)
+    if model.order is not None:
+        arrays["order"] = columns[model.order]
     return arrays
 
 
-def _with_source(result: Fit, source: Source, rows: Any = None) -> Fit:
+def _with_source(result: Fit, source: FittedFrame, rows: Any = None) -> Fit:
     labelling = result.setup.labelling._replace(features=source.columns.x, rows=rows)
     return result.with_setup(names=tuple(map(str, source.columns.x)), source=source, labelling=labelling)
 
 
-def _partition_arrays(partition: Any, model: Columns, named: dict[str, str]) -> dict[str, Any]:
-    return _arrays(frames.named_columns(partition, _wanted(model, named)), model, named)
-
-
-def _fit_dask_frame(
-    df: Any, model: Columns, method: str, named: dict[str, str], options: dict[str, Any]
-) -> Fit:
+def _fit_dask_frame(df: Any, model: Columns, method: str, options: dict[str, Any]) -> Fit:
     from ..cluster.spanning import check_options, fit_shards
 
     dask, pd = require("dask", "dask"), require("pandas", "dask")
@@ -137,15 +130,19 @@ def _fit_dask_frame(
         raise ValueError(f"A Dask frame takes only method='exact'. For {method!r}, pass df.compute().")
     if options.pop("weights", None) is not None:
         raise TypeError("With a Dask frame, weights must be the name of a column.")
-    wanted = _wanted(model, named)
+    wanted = _wanted(model)
     frames.check_columns(df, wanted)
     if any(name not in df.columns for name in wanted):
         df = df.reset_index()
     df = df[wanted]
     per_problem = {"ridge": options.pop("ridge", 0.0)}
     spec = spec_of(**options)
-    check_options(fit_exact, _partition_arrays(df._meta, model, named), per_problem, spec)
-    shards = [dask.delayed(_partition_arrays)(part, model, named) for part in df.to_delayed()]
+
+    def shard_of(partition: Any) -> dict[str, Any]:
+        return _arrays(frames.named_columns(partition, wanted), model)
+
+    check_options(fit_exact, shard_of(df._meta), per_problem, spec)
+    shards = [dask.delayed(shard_of)(partition) for partition in df.to_delayed()]
     result = fit_shards(shards, per_problem, spec, None if model.by else ())
     labels = [] if result.groups is None else result.groups
     keys = pd.DataFrame(list(labels) if len(model.by) > 1 else labels, columns=list(model.by))
@@ -155,4 +152,4 @@ def _fit_dask_frame(
             keys[name] = pd.to_datetime(keys[name], utc=True)
         unknown = isinstance(dtype, pd.CategoricalDtype) and not df[name].cat.known
         keys[name] = keys[name].astype("category" if unknown else dtype)
-    return _with_source(result, Source(model, "pandas", keys if model.by else None))
+    return _with_source(result, FittedFrame(model, "pandas", keys if model.by else None))

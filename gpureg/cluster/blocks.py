@@ -82,12 +82,10 @@ def fit_blocks(solver: Callable[[Inputs, Spec], Fit], inputs: Inputs, spec: Spec
         ((place, parts),) = _blocks(arrays)
         known = {"groups": groups, "offsets": offsets, "per_problem": options}
         result = task(_shard(place, parts, known)).compute()
-    windows = result.tensors.windows
-    if windows is None or labelling.rows is None:
+    if result.tensors.windows is None:
         labelling = labelling._replace(rows=None)
-    else:
-        rows = torch.arange(shape[-1], device=CPU).expand(result.shape)
-        result.tensors = result.tensors._replace(windows=windows._replace(row=rows))
+    elif labelling.rows is not None:
+        result.number_rows()
     return result.with_setup(labelling=labelling._replace(keys=labelling.keys or result.setup.labelling.keys))
 
 

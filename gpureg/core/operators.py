@@ -48,14 +48,10 @@ def _custom_ops(name: str, step: Step, outputs_like: Step, n_inputs: int, n_outp
     inputs = "".join(f"Tensor? input{number}, " for number in range(n_inputs))
     schema = f"({inputs}SymInt[] settings) -> ({', '.join(['Tensor'] * n_outputs)})"
 
-    def run(*arguments: Any) -> Tensor | tuple[Tensor, ...]:
-        outputs = step(*arguments)
-        return outputs if n_outputs > 1 else outputs[0]
+    def as_in_schema(function: Step) -> Callable[..., Any]:
+        return function if n_outputs > 1 else lambda *arguments: function(*arguments)[0]
 
-    def imitate(*arguments: Any) -> Tensor | tuple[Tensor, ...]:
-        outputs = outputs_like(*arguments)
-        return outputs if n_outputs > 1 else outputs[0]
-
+    run, imitate = as_in_schema(step), as_in_schema(outputs_like)
     ops = [
         torch.library.custom_op(f"gpureg::{name}{suffix}", run, mutates_args=(), schema=schema, tags=tags)
         for suffix, tags in (("", ()), ("_waiting", (torch.Tag.cudagraph_unsafe,)))

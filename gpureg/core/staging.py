@@ -2,7 +2,7 @@
 
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -118,19 +118,16 @@ def _staged_ahead(chunks: Sequence[Rows], device: torch.device, wanted: Sequence
                 yield rows
 
 
-def stream(chunks: Sequence[Rows], device: torch.device, wanted: Sequence[bool]) -> Iterator[Rows]:
+def stream(chunks: Sequence[Rows], device: torch.device, wanted: Sequence[bool]) -> Iterable[Rows]:
     """Each chunk in turn, staged if `wanted`, under a progress bar once the job proves slow."""
     from tqdm.auto import tqdm
 
-    resident = is_resident(chunks[0], device)
-    return iter(
-        tqdm(
-            chunks if resident else _staged_ahead(chunks, device, wanted),
-            desc="gpureg",
-            total=len(chunks),
-            unit="chunk",
-            delay=_QUIET_SECONDS,
-            leave=False,
-            disable=False if "ipykernel" in sys.modules else None,  # None: only on a terminal
-        )
+    return tqdm(
+        chunks if is_resident(chunks[0], device) else _staged_ahead(chunks, device, wanted),
+        desc="gpureg",
+        total=len(chunks),
+        unit="chunk",
+        delay=_QUIET_SECONDS,
+        leave=False,
+        disable=False if "ipykernel" in sys.modules else None,  # None: only on a terminal
     )

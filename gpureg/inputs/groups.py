@@ -25,8 +25,6 @@ class Grouping(NamedTuple):
     keys: tuple[Key, ...] = ()
 
     def to(self, device: torch.device) -> "Grouping":
-        if self.offsets.device == device:
-            return self
         index = None if self.index is None else self.index.to(device)
         return self._replace(offsets=self.offsets.to(device), index=index)
 

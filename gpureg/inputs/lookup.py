@@ -61,9 +61,9 @@ def position_of(known: Array, keys: Sequence[Key], label: Any) -> int:
     """The position of one label. Keys may come as a list, and a single key as a tuple of one."""
     label = tuple(label) if isinstance(label, list) else label
     coded = encode_keys(label[None] if isinstance(label, Tensor) else [label])
-    position = int(find_groups(known, coded._replace(labels=_translated(coded, keys)))[0])
-    if position >= 0:
-        return position
+    found = find_groups(known, _translated(coded, keys))  # empty for a missing label, such as NaN
+    if len(found) and found[0] >= 0:
+        return int(found[0])
     if isinstance(label, tuple) and len(label) == 1:
         return position_of(known, keys, label[0])
     clash = kinds_clash(known, coded.labels)
@@ -148,13 +148,12 @@ def _in_zone(label: Any, key: Key) -> Any:
 
 def find_groups(known: Array, wanted: Array) -> Tensor:
     """The position in `known` (in any order) of each of `wanted`, or -1, as an int64 tensor on the CPU."""
-    if isinstance(wanted, Coded):
-        return _for_rows(wanted, find_groups(known, wanted.labels).numpy())
     known, wanted = as_column(known), as_column(wanted)
     if not len(known):
         return torch.from_numpy(np.full(len(wanted), -1, np.int64))
     if not isinstance(wanted, np.ndarray) or np.ma.is_masked(wanted) or wanted.dtype.names:
-        return find_groups(known, encode(wanted))
+        coded = encode(wanted)
+        return _for_rows(coded, find_groups(known, coded.labels).numpy())
     if known.dtype.kind == "M" and wanted.dtype.kind != "M":
         wanted = np.array([_as_time(label) for label in wanted.tolist()], "M8")
     kinds = {known.dtype.kind, wanted.dtype.kind}

@@ -90,7 +90,6 @@ def problems_of(
     check_execution(differentiable)
     X, y, weights, groups, offsets, per_problem, order = inputs
     axis, ridge = spec.axis, per_problem.get("ridge", 0.0)
-    may_wait = spec.repair and not torch.compiler.is_compiling()
     given = {"X": X, "y": y} if weights is None else {"X": X, "y": y, "weights": weights}
     numbers = {name: read(value, name) for name, value in given.items()}
     homes = {name: own.values.device for name, own in numbers.items() if own.is_tensor}
@@ -102,10 +101,7 @@ def problems_of(
         home = ridge.device
     kept, work = backends.place(home or backends.CPU, spec.device)
     dtype = torch.promote_types(numbers["X"].dtype, numbers["y"].dtype)
-    tensors = {
-        name: own.values if own.values.device == kept else own.values.to(kept)
-        for name, own in numbers.items()
-    }
+    tensors = {name: own.values.to(kept) for name, own in numbers.items()}
 
     sources = shapes.match(tensors["X"], tensors["y"], tensors.get("weights"), axis)
     labelling = labelling_of(X, tensors["X"].ndim, axis, y=y, weights=weights, groups=groups, order=order)
@@ -129,18 +125,19 @@ def problems_of(
         rows, shape, labels, spec, penalties, output, work, sources, column_eps, None, labelling
     )
     if dtype == torch.float64 and spec.intercept and may_shift:
-        return _about_origin(problems, numbers["X"], numbers["y"], axis, may_wait)
+        return _about_origin(problems, numbers["X"], numbers["y"])
     return problems
 
 
-def _about_origin(problems: Problems, X: Numbers, y: Numbers, axis: int, may_wait: bool) -> Problems:
+def _about_origin(problems: Problems, X: Numbers, y: Numbers) -> Problems:
     """The problems with their large integers, if they have any, counted from an origin."""
+    may_wait = problems.spec.repair and not torch.compiler.is_compiling()
     X, y, rows = with_remainder(X, may_wait), with_remainder(y, may_wait), problems.rows
     if (X.remainder is None and y.remainder is None) or not rows.y.numel():
         return problems
     x, targets, weights = problems.sources
     x_rest, y_rest = (own.values if own.remainder is None else own.remainder for own in (X, y))
-    x_rest, y_rest, _ = shapes.match(x_rest, y_rest, None, axis)
+    x_rest, y_rest, _ = shapes.match(x_rest, y_rest, None, problems.spec.axis)
     origin = rows.y.new_zeros((math.prod(problems.shape), x.shape[-1] + 1), dtype=torch.float64)
     if X.remainder is not None:
         x, origin[:, :-1] = origins.counted_from_origin(rows, x.double(), x_rest.to(x.device))
@@ -181,36 +178,24 @@ def penalties_of(
             "in a column, pass a series indexed by the keys, as in df.groupby(by)[name].first()."
         )
     if isinstance(ridge, float | int | Real):
-        penalty = checks.number("ridge", ridge, zero=True)
-        values = (
-            torch.full((math.prod(shape),), penalty, dtype=torch.float64, device=device) if penalty else None
-        )
+        if not (penalty := checks.number("ridge", ridge, zero=True)):
+            return None
+        values = torch.full(shape, penalty, dtype=torch.float64, device=device)
     else:
-        values = _checked_penalties(ridge, shape, device, labelling, groups, spec.repair)
-    if spec.cov is not None and values is not None:
+        values = as_tensor(ridge, "ridge").to(device).to(torch.float64)
+        values = for_each_problem(values, axes_of(ridge), "ridge", labelling, groups)
+        if shapes.broadcast(values.shape, shape) != shape:
+            raise ValueError(
+                f"ridge has shape {tuple(values.shape)}. Pass a number, or one for each problem: "
+                f"shape {shape}."
+            )
+        valid = (values >= 0) & (values < math.inf)
+        if torch.compiler.is_compiling() or not (spec.repair or getattr(ridge, "is_cpu", True)):
+            values = torch.where(valid, values, math.nan)  # which no kernel lets pass as OK
+        elif not valid.all():
+            raise ValueError(f"ridge must be at least 0 and finite, not {values[~valid][0].item()}.")
+        elif not values.requires_grad and not values.any():
+            return None
+    if spec.cov is not None:
         raise ValueError("cov is not defined for a ridge fit, which is biased. Leave out cov or ridge.")
-    return values
-
-
-def _checked_penalties(
-    ridge: Any,
-    shape: tuple[int, ...],
-    device: torch.device,
-    labelling: Labelling,
-    groups: Array | None,
-    may_wait: bool,
-) -> Tensor | None:
-    values = as_tensor(ridge, "ridge").to(device).to(torch.float64)
-    values = for_each_problem(values, axes_of(ridge), "ridge", labelling, groups)
-    if shapes.broadcast(values.shape, shape) != shape:
-        raise ValueError(
-            f"ridge has shape {tuple(values.shape)}. Pass a number, or one for each problem: shape {shape}."
-        )
-    valid = (values >= 0) & (values < math.inf)
-    if torch.compiler.is_compiling() or not (may_wait or getattr(ridge, "is_cpu", True)):
-        values = torch.where(valid, values, math.nan)  # which no kernel lets pass as OK
-    elif not valid.all():
-        raise ValueError(f"ridge must be at least 0 and finite, not {values[~valid].flatten()[0].item()}.")
-    elif not values.requires_grad and not values.any():
-        return None
     return values.expand(shape).reshape(-1).contiguous()

@@ -22,7 +22,7 @@ _ADVICE = {
 }
 
 
-class Text(str):
+class Printed(str):
     """A string that shows itself as it prints, at a prompt or in a notebook."""
 
     def __repr__(self) -> str:
@@ -64,20 +64,15 @@ def headline(fit: Estimates) -> str:
 def _table(names: Sequence[str], columns: dict[str, Any]) -> str:
     width = max(map(len, names), default=0)
     lines = [" " * width + "".join(f"{title:>13}" for title in columns)]
-    for row, name in enumerate(names):
-        lines.append(
-            f"{name:<{width}}" + "".join(f"{float(column[row]):>13.6g}" for column in columns.values())
-        )
+    for name, *row in zip(names, *columns.values(), strict=True):
+        lines.append(f"{name:<{width}}" + "".join(f"{float(value):>13.6g}" for value in row))
     return "\n".join(lines)
 
 
 def _training(fit: Estimates) -> dict[str, Tensor]:
-    training = fit.tensors.training
-    return (
-        {}
-        if training is None
-        else {"lr": training.lr, "n_iter": training.n_iter, "loss": training.losses[..., 1]}
-    )
+    if (training := fit.tensors.training) is None:
+        return {}
+    return {"lr": training.lr, "n_iter": training.n_iter, "loss": training.losses[..., 1]}
 
 
 def _quartiles(names: list[str], fit: Estimates) -> list[str]:
@@ -100,18 +95,17 @@ def _estimates(names: list[str], fit: Estimates) -> list[str]:
         columns |= {"stderr": fit.stderr, test: fit.tvalue, "p": fit.pvalue}
         columns |= {"2.5%": interval[:, 0], "97.5%": interval[:, 1]}
     facts = [f"{name} {float(getattr(fit, name)):.6g}" for name in ("r2", "adj_r2", "sigma")]
-    facts += [f"n_obs {int(fit.n_obs)}", f"df_resid {int(fit.df_resid)}"] + [f"cov {setup.cov}"] * bool(
-        setup.cov
-    )
+    facts += [f"{name} {int(getattr(fit, name))}" for name in ("n_obs", "df_resid")]
+    facts += [f"cov {setup.cov}"] if setup.cov else []
     training = [f"{name} {float(value):.6g}" for name, value in _training(fit).items()]
     return [_table(names, columns), *(", ".join(line) for line in (facts, training) if line)]
 
 
-def summary(fit: Estimates) -> Text:
+def summary(fit: Estimates) -> Printed:
     names = param_names(fit.setup, fit.params.shape[-1])
     lines = _quartiles(names, fit) if fit.shape else _estimates(names, fit)
     more = ", or raise max_iter=" if fit.setup.method == "gd" else " with no epochs="
     advice = [
         f"{status.name}: {_ADVICE[status].format(more=more)}" for status in _statuses(fit.tensors) if status
     ]
-    return Text("\n".join([headline(fit), *lines, *advice]))
+    return Printed("\n".join([headline(fit), *lines, *advice]))

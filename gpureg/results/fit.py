@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..core.arrays import Array
-from ..core.backends import backend_name
+from ..core.backends import CPU, backend_name
 from ..core.columns import is_frame, native
 from ..core.pickling import PickledByValue
 from ..core.records import mapped
@@ -91,6 +91,12 @@ class Fit(Estimates, PickledByValue):
                 part.setup = part.setup._replace(**fields)
         return self
 
+    def number_rows(self) -> None:
+        """For gpureg's own use: give the rows of a rolling fit their numbers in labelled input."""
+        if (windows := self.tensors.windows) is not None:
+            row = torch.arange(self.shape[-1], device=CPU).expand(self.shape)
+            self.tensors = self.tensors._replace(windows=windows._replace(row=row))
+
     def predict(self, X: Array, groups: Array | None = None, *, axis: int = -1) -> Array:
         """(..., m) for X of (..., m, d), broadcast against the problems. `axis` is the result's row axis.
 
@@ -122,14 +128,15 @@ class Fit(Estimates, PickledByValue):
             return frame_prediction.frame_residuals(self, native(X), y, groups, self._residuals)
         return self._residuals(X, y, groups, axis)
 
+    def _table(self, X: Array, y: Array | None, groups: Array | None, axis: int) -> prediction.Table:
+        params, setup, exact = self.tensors.params, self.setup, self.tensors.origin is not None
+        return prediction.new_table(X, y, groups, axis, params, setup.labelling, exact, setup.intercept)
+
     def _residuals(self, X: Array, y: Array | None, groups: Array | None, axis: int = -1) -> Array:
         if torch.compiler.is_compiling() and (groups is not None or not are_tensors(X, y)):
             return untraced(Fit._residuals)(self, X, y, groups, axis)
         values, setup, labels, output = self.tensors, self.setup, self.groups, self.setup.output.beside(X, y)
-        exact = values.origin is not None
-        table = prediction.new_table(
-            X, y, groups, axis, values.params, setup.labelling, exact, setup.intercept
-        )
+        table = self._table(X, y, groups, axis)
         if labels is None and groups is not None:
             raise ValueError("This fit has no groups. Leave out groups=.")
         if labels is None:

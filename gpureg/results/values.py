@@ -88,15 +88,16 @@ class Columns(NamedTuple):
     y: Hashable
     x: tuple[Hashable, ...]
     by: tuple[Hashable, ...]
+    weights: str | None = None
+    order: str | None = None
 
 
-class Source(NamedTuple):
+class FittedFrame(NamedTuple):
     """What a fit remembers of its frame."""
 
     columns: Columns
     library: str
     keys: Any  # a native frame of the `by` columns, a row for each group or rolling fit; or None
-    order: Hashable | None = None  # the column that ordered the rows
 
 
 class Setup(NamedTuple):
@@ -110,7 +111,7 @@ class Setup(NamedTuple):
     n_rows: int = 0  # offered by each problem of a dense batch
     n_unlabelled: int = 0  # rows in no group; zero for a selection of the problems
     names: tuple[str, ...] | None = None  # of the features, for display
-    source: Source | None = None
+    source: FittedFrame | None = None
     history: str | None = None  # an iterative fit's option; "auto" is kept for plots alone
     curves: Curves | None = None  # a history too large to lay out before it is asked for
     is_sweep: bool = False  # whether the first axis runs over learning rates

@@ -21,7 +21,7 @@ from ..kernels.windows import GROUP_SHIFT
 from ..results import prediction
 from ..results.fit import Fit
 from ..results.frame_prediction import frame_residuals
-from ..results.values import Source
+from ..results.values import FittedFrame, Windows
 from . import ordering
 
 _FOR_NEW_ROWS = (
@@ -99,9 +99,9 @@ class RollingFit(Fit):
     """
 
     @property
-    def _places(self) -> Tensor:
+    def _windows(self) -> Windows:
         assert self.tensors.windows is not None
-        return self.tensors.windows.place
+        return self.tensors.windows
 
     @property
     def groups(self) -> Array | None:
@@ -132,37 +132,30 @@ class RollingFit(Fit):
             raise _moved_rows(f"The frame's {sign}")
         return frame_residuals(self, table, y, groups, functools.partial(self._paired, axis=-1, lag=lag))
 
-    def _reordering(self, source: Source, table: Any) -> str | None:
+    def _reordering(self, source: FittedFrame, table: Any) -> str | None:
         """What shows, if anything does, that a frame's rows have moved since the fit."""
-        if source.order is not None and source.order in frames.column_names(table):
-            column = frames.named_columns(table, [source.order])[source.order]
-            steps = ordering.steps_along(column, self._places, self._places >> GROUP_SHIFT)
+        order, places = source.columns.order, self._windows.place
+        if order is not None and order in frames.column_names(table):
+            column = frames.named_columns(table, [order])[order]
+            steps = ordering.steps_along(column, places, places >> GROUP_SHIFT)
             if (steps < 0).any():
-                return f"column {source.order!r}"
+                return f"column {order!r}"
             if steps.all():  # no ties, so the column settles it
                 return None
         return "index" if self._has_moved(axes_of(table)[0].labels) else None
 
     def _has_moved(self, given: Any) -> bool:
         """Whether an index holds labels of the rows that were fitted, in other places."""
-        labels, row = self.setup.labelling.rows, self.tensors.windows and self.tensors.windows.row
-        if (
-            not hasattr(labels, "nlevels")
-            or not hasattr(given, "nlevels")
-            or not isinstance(row, Tensor)
-            or not row.numel()
-        ):
+        labels, row = self.setup.labelling.rows, self._windows.row
+        if not (hasattr(labels, "nlevels") and hasattr(given, "nlevels")) or row is None or not row.numel():
             return False
         fitted = labels[row[(0,) * (row.ndim - 1)].numpy(force=True)]
         alike = len(given) == len(fitted) and given.nlevels == fitted.nlevels
         return alike and not are_equal(given, fitted) and bool(given.isin(fitted).any())
 
     def _paired(self, X: Array, y: Array | None, groups: Array | None, axis: int, lag: int) -> Array:
-        lag, values, setup = checks.whole_number("lag", lag, 0), self.tensors, self.setup
-        exact, output = values.origin is not None, setup.output.beside(X, y)
-        table = prediction.new_table(
-            X, y, groups, axis, values.params, setup.labelling, exact, setup.intercept
-        )
+        lag, values, output = checks.whole_number("lag", lag, 0), self.tensors, self.setup.output.beside(X, y)
+        table = self._table(X, y, groups, axis)
         if self._has_moved(table.labels):
             raise _moved_rows("The index of the input")
         shape = shapes.broadcast(table.x.shape[:-1], () if y is None else table.y.shape, self.shape)
@@ -174,7 +167,7 @@ class RollingFit(Fit):
         owners = torch.arange(values.status.numel(), device=values.status.device).view(self.shape)
         owners.masked_fill_(values.status > Status.RANK_DEFICIENT, -1)
         if lag:
-            sources, found = _earlier(self._places, lag)
+            sources, found = _earlier(self._windows.place, lag)
             owners = owners.gather(-1, sources.expand(self.shape)).masked_fill_(~found, -1)
         if groups is not None:
             owners.masked_fill_(~self._labelled(groups), -1)
@@ -187,8 +180,8 @@ class RollingFit(Fit):
         """Which rows have a known label. A known label that is not the row's own is an error."""
         if self.setup.labels is None:
             raise ValueError("This fit has no groups. Leave out groups=.")
-        given = match_groups(self.setup.labels, self.setup.labelling.keys, groups).to(self._places.device)
-        own = self._places >> GROUP_SHIFT
+        own = self._windows.place >> GROUP_SHIFT
+        given = match_groups(self.setup.labels, self.setup.labelling.keys, groups).to(own.device)
         if given.shape != own.shape[-1:] or ((given != own) & (given >= 0)).any():
             raise ValueError(
                 "groups differs from the labels that were fitted, and a rolling fit pairs each row with its "
@@ -202,10 +195,10 @@ class RollingFit(Fit):
         if selected.shape and _keeps_rows(key, len(self.shape)):
             return selected
         labelling = self.setup.labelling._replace(batch=(), rows=None)
-        if selected.shape == self.shape[:-1]:  # one row of each series
-            labelling = labelling._replace(batch=self.setup.labelling.batch if _takes_all_series(key) else ())
-        else:
+        if selected.shape != self.shape[:-1]:
             labelling = labelling._replace(design_axes=selected.setup.labelling.design_axes)
+        elif _takes_all_series(key):  # one row of each
+            labelling = labelling._replace(batch=self.setup.labelling.batch)
         return Fit(selected.tensors, self.setup._replace(labelling=labelling))
 
     @untraced
@@ -215,5 +208,5 @@ class RollingFit(Fit):
         if labels is None:
             raise ValueError("This fit has no groups. Select a series by position, as in fit[0].")
         position = position_of(labels, self.setup.labelling.keys, label)
-        members = self._places[(0,) * (len(self.shape) - 1)] >> GROUP_SHIFT == position
+        members = self._windows.place[(0,) * (len(self.shape) - 1)] >> GROUP_SHIFT == position
         return RollingFit(self[..., members].tensors, self.setup._replace(labels=None))
