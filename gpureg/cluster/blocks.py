@@ -49,7 +49,7 @@ def fit_blocks(solver: Callable[[Inputs, Spec], Fit], inputs: Inputs, spec: Spec
     options = {key: value.compute() if is_lazy(value) else value for key, value in inputs.per_problem.items()}
     grouped, batch = groups is not None or offsets is not None, shape[:-1]
     if grouped:
-        check_table(arrays["X"].shape if not batch else (*shape, arrays["X"].shape[-1]), groups, offsets)
+        check_table((*shape, arrays["X"].shape[-1]), groups, offsets)
     if lazy_groups is not None:
         arrays["groups"], groups = lazy_groups, None
         check_length(len(lazy_groups), shape[-1])

@@ -139,9 +139,9 @@ def fit_shards(
     moments = _reduced(Visitor(spec).moments, shards, add_up)
     visitor = Visitor(spec, None if moments._origin is None else (moments.groups, moments._origin))
     data_of = functools.partial(_Shards, shards, visitor, moments.groups, moments._n_rows)
+    setup = moments._setup
     if labelling is not None:
-        keys = labelling.keys or moments._labelling.keys
-        moments = replace(moments, _labelling=labelling._replace(keys=keys))
+        setup = setup._replace(labelling=labelling._replace(keys=labelling.keys or setup.labelling.keys))
     if shape is not None:
-        moments = replace(moments, shape=shape, groups=None)
-    return moments._solved(spec, options.get("ridge", 0.0), data_of)
+        moments, setup = replace(moments, shape=shape), setup._replace(labels=None)
+    return replace(moments, _setup=setup)._solved(spec, options.get("ridge", 0.0), data_of)

@@ -11,21 +11,20 @@ from torch import Tensor
 from ..algebra.data import Data
 from ..algebra.sums import merged, sums_bytes, sums_of
 from ..core.arrays import Array
-from ..core.backends import backend_name
 from ..core.chunks import map_items
 from ..core.pickling import PickledByValue
 from ..core.records import moved, taken
 from ..core.tracing import untraced
 from ..inputs.axes import Axis, feature_order, shared_axes
-from ..inputs.groups import unite
+from ..inputs.groups import group_of_each_row, group_rows, joined_labels
 from ..inputs.labelling import Labelling
 from ..inputs.labels import Key
 from ..inputs.lookup import kinds_clash
 from ..inputs.origins import nearest_zero
-from ..inputs.problems import Output, Problems, penalties_of, problems_of
+from ..inputs.problems import Problems, penalties_of, problems_of
 from ..inputs.spec import Inputs, Spec, spec_of
 from ..kernels.records import Rule, Sums
-from ..results.fit import Fit
+from ..results.fit import Fit, setup_of
 from ..results.values import Setup, values_of
 from .values import solve_data
 
@@ -44,15 +43,11 @@ class Moments(PickledByValue):
     """
 
     shape: tuple[int, ...]  # of the batch
-    groups: Array | None  # (G,) sorted labels
-    backend: str
     _sums: Sums
     _n_rows: Tensor  # (problems,) rows offered, used or not
     _eps: Tensor  # (d + 1,), as in `Rule`
-    _output: Output
-    _n_unlabelled: int
     _origin: Tensor | None  # (problems, d + 1): what the rows were counted from
-    _labelling: Labelling
+    _setup: Setup  # of their fit, but for the options of `fit`
 
     @classmethod
     @untraced
@@ -76,6 +71,15 @@ class Moments(PickledByValue):
         """
         spec = spec_of(axis, nan_policy=nan_policy, device=device)
         return moments_of(problems_of(Inputs(X, y, weights, groups, offsets), spec))
+
+    @property
+    def groups(self) -> Array | None:
+        """(G,): the sorted labels."""
+        return self._setup.labels
+
+    @property
+    def backend(self) -> str:
+        return self._setup.backend
 
     @property
     def n_features(self) -> int:
@@ -114,17 +118,16 @@ class Moments(PickledByValue):
         sums, origin, device = self._sums, self._origin, self._n_rows.device
         if origin is not None and not spec.intercept:  # only an intercept can take up an origin
             sums, origin = sums._replace(shift=sums.shift + origin), None
+        setup = self._setup._replace(intercept=spec.intercept, cov=spec.cov)
         penalties = penalties_of(
-            ridge, spec._replace(repair=True), self.shape, device, self._labelling, self.groups
+            ridge, spec._replace(repair=True), self.shape, device, setup.labelling, self.groups
         )
-        rule = Rule(spec.intercept, self._eps, self._output.dtype == torch.float64, spec.min_obs, penalties)
+        rule = Rule(spec.intercept, self._eps, setup.output.dtype == torch.float64, spec.min_obs, penalties)
         values = values_of(solve_data(data_of(sums), rule, spec), spec.cov)
         group = None if self.groups is None else torch.arange(self.shape[0], device=device)
-        values = values._replace(n_rows=self._n_rows, group=group, origin=origin).reshaped(self.shape)
-        setup = Setup(
-            "exact", spec.intercept, spec.cov, self.backend, self._output, self._labelling, self.groups
+        return Fit(
+            values._replace(n_rows=self._n_rows, group=group, origin=origin).reshaped(self.shape), setup
         )
-        return Fit(values, setup._replace(n_unlabelled=self._n_unlabelled))
 
     def __repr__(self) -> str:
         return (
@@ -137,18 +140,8 @@ def moments_of(problems: Problems) -> Moments:
     sums = map_items(
         rows, device, lambda part, _: sums_of(part, device), item_bytes=sums_bytes(rows), streams_rows=True
     )
-    return Moments(
-        problems.shape,
-        problems.labels,
-        backend_name(device),
-        sums,
-        rows.lengths(),
-        sums.shift.new_ones(rows.n_features + 1) * problems.rule.eps,
-        problems.output,
-        problems.n_unlabelled,
-        problems.origin,
-        problems.labelling._replace(rows=None),
-    )
+    eps = sums.shift.new_ones(rows.n_features + 1) * problems.rule.eps
+    return Moments(problems.shape, sums, rows.lengths(), eps, problems.origin, setup_of(problems, "exact"))
 
 
 def _check_alike(first: Moments, other: Moments) -> None:
@@ -168,8 +161,8 @@ def _check_alike(first: Moments, other: Moments) -> None:
 
 def _in_order_of(part: Moments, labelling: Labelling) -> Moments:
     """`part` with its features in the order of their names in `labelling`."""
-    wanted, own = labelling.features, part._labelling.features
-    if wanted is None or own is None or (order := feature_order(wanted, own, "A chunk")) is None:
+    order = feature_order(labelling.features, part._setup.labelling.features, "A chunk")
+    if order is None:
         return part
     sums, columns = part._sums, [*order, len(order)]
     padded = [0, *(column + 1 for column in columns)]
@@ -196,11 +189,11 @@ def _joint_key(first: Key, other: Key, names: list[Any]) -> Key:
 
 def _joint_labelling(parts: Sequence[Moments]) -> Labelling:
     """What the chunks say of their features, problems and keys, which must agree."""
-    labellings = [part._labelling for part in parts]
+    labellings = [part._setup.labelling for part in parts]
     *batch, _ = shared_axes({f"Chunk {k}": (*own.batch, Axis()) for k, own in enumerate(labellings)})
     features = next((own.features for own in labellings if own.features is not None), None)
     first, *others = [part for part in parts if part.groups is not None and len(part.groups)] or parts[:1]
-    keys = first._labelling.keys
+    keys = first._setup.labelling.keys
     for other in others:
         if clash := kinds_clash(first.groups, other.groups):
             raise TypeError(
@@ -208,7 +201,7 @@ def _joint_labelling(parts: Sequence[Moments]) -> Labelling:
             )
         keys = tuple(
             _joint_key(*pair, [key.name for key in keys])
-            for pair in zip(keys, other._labelling.keys, strict=False)
+            for pair in zip(keys, other._setup.labelling.keys, strict=False)
         )
     return labellings[0]._replace(features=features, batch=tuple(batch), keys=keys)
 
@@ -236,8 +229,10 @@ def add_up(parts: Sequence[Moments]) -> Moments:
         labels, shape = None, first.shape
         owners = torch.arange(math.prod(shape), device=device).repeat(len(parts))
     else:
-        labels, owners = unite([part.groups for part in parts], device)
-        shape = (len(labels),)
+        every = joined_labels([part.groups for part in parts])
+        union = group_rows(every, len(every), device)
+        labels, shape = union.labels, (len(union.labels),)
+        owners = group_of_each_row(union.offsets[1:], union.index, len(every))
     pieces = Sums._make(map(torch.cat, zip(*(moved(part._sums, device) for part in parts), strict=True)))
     n_rows = owners.new_zeros(math.prod(shape))
     n_rows.index_add_(0, owners, torch.cat([part._n_rows.to(device) for part in parts]))
@@ -246,16 +241,12 @@ def add_up(parts: Sequence[Moments]) -> Moments:
     sums = merged(taken(pieces, order), owners, len(n_rows))
     # An empty chunk is often of a default type, which says nothing about the data.
     typed = [part for part in parts if part._n_rows.any()] or parts
-    widest = max((part._output.dtype for part in typed), key=lambda dtype: dtype.itemsize)
-    return replace(
-        first,
-        shape=shape,
-        groups=labels,
-        _sums=sums,
-        _n_rows=n_rows,
-        _eps=torch.stack([part._eps.to(device) for part in typed]).amax(0),
-        _origin=origin,
-        _labelling=labelling,
-        _n_unlabelled=sum(part._n_unlabelled for part in parts),
-        _output=typed[0]._output._replace(dtype=widest),
+    eps = torch.stack([part._eps.to(device) for part in typed]).amax(0)
+    widest = max((part._setup.output.dtype for part in typed), key=lambda dtype: dtype.itemsize)
+    setup = first._setup._replace(
+        output=typed[0]._setup.output._replace(dtype=widest),
+        labelling=labelling,
+        labels=labels,
+        n_unlabelled=sum(part._setup.n_unlabelled for part in parts),
     )
+    return Moments(shape, sums, n_rows, eps, origin, setup)

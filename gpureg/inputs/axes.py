@@ -23,6 +23,7 @@ class Axis(NamedTuple):
 
 
 Axes = tuple[Axis, ...]
+Names = Sequence[Hashable]
 
 
 def axes_of(value: Any) -> Axes:
@@ -107,9 +108,9 @@ def shared_axes(inputs: Mapping[str, Axes]) -> Axes:
     return tuple(shared)
 
 
-def feature_order(fitted: Sequence[Hashable], given: Sequence[Hashable], name: str) -> list[int] | None:
-    """Where each of the `fitted` features lies among those `given`; None if they are the same."""
-    if tuple(fitted) == tuple(given):
+def feature_order(fitted: Names | None, given: Names | None, name: str) -> list[int] | None:
+    """Where each of the `fitted` features lies among those `given`; None if they are the same, or unnamed."""
+    if fitted is None or given is None or tuple(fitted) == tuple(given):
         return None
     places = {feature: place for place, feature in enumerate(given)}
     for feature in fitted:

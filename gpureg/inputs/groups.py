@@ -124,13 +124,6 @@ def group_on_gpu(labels: Tensor) -> Grouping:
     return Grouping(distinct.to(labels.dtype), offsets, index, found.longest)
 
 
-def unite(parts: Sequence[Array], device: torch.device) -> tuple[Array, Tensor]:
-    """The sorted union of sets of labels, and the place in it of each of their labels in turn."""
-    joined = joined_labels(parts)
-    grouping = group_rows(joined, len(joined), device)
-    return grouping.labels, group_of_each_row(grouping.offsets[1:], grouping.index, len(joined))
-
-
 def group_of_each_row(stops: Tensor, index: Tensor | None, n_rows: int) -> Tensor:
     """(n_rows,), for groups that follow each other. A row in none gets the number of groups."""
     positions = torch.arange(n_rows if index is None else index.shape[0], device=stops.device)

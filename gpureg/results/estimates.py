@@ -8,6 +8,7 @@ from torch import Tensor
 from ..algebra.covariance import transformed
 from ..core import checks
 from ..core.arrays import Array
+from ..core.records import mapped
 from ..core.tracing import cached_property
 from ..inputs import origins
 from ..inputs.problems import Output
@@ -23,6 +24,8 @@ class Estimates:
     _params: Array = None  # `params`, once it has been read
 
     def __init__(self, tensors: Values, setup: Setup) -> None:
+        if torch.compiler.is_compiling():  # in torch 2.11, no named tuple from `_replace` can leave a graph
+            tensors, setup = mapped(lambda field: field, tensors), mapped(lambda field: field, setup)
         self.tensors, self.setup = tensors, setup
 
     def _out(self, values: Tensor) -> Array:

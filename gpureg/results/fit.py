@@ -35,13 +35,6 @@ def setup_of(problems: Problems, method: str) -> Setup:
     )
 
 
-def _able_to_leave_a_graph(values: Values, setup: Setup) -> tuple[Values, Setup]:
-    """In torch 2.11, a named tuple that `_replace` made cannot, so they are made again."""
-    if not torch.compiler.is_compiling():
-        return values, setup
-    return mapped(lambda field: field, values), mapped(lambda field: field, setup)
-
-
 def _counted(starts: Tensor, stops: Tensor) -> tuple[Tensor, Tensor]:
     """The rows and the number of each group. On the CPU, torch's threads would spin and slow the next fit."""
     if is_traced() or not starts.is_cpu:
@@ -58,7 +51,7 @@ def fit_of(problems: Problems, values: Values, method: str) -> "Fit":
     if problems.origin is not None:
         values = values._replace(origin=problems.origin)
     values = values if len(shape) == 1 else values.reshaped(shape)
-    return Fit(*_able_to_leave_a_graph(values, setup_of(problems, method)))
+    return Fit(values, setup_of(problems, method))
 
 
 class Fit(Estimates, PickledByValue):
@@ -170,7 +163,7 @@ class Fit(Estimates, PickledByValue):
         labelling = labelling._replace(batch=(), design_axes=max(0, labelling.design_axes - lost))
         setup = self.setup._replace(n_unlabelled=0, labelling=labelling, is_sweep=False)
         sweep = None if self._sweep is None else self._sweep[(slice(None), *key)].with_setup(is_sweep=True)
-        return type(self)(*_able_to_leave_a_graph(values, setup)).with_sweep(sweep)
+        return type(self)(values, setup).with_sweep(sweep)
 
     def _pickled_state(self) -> dict[str, Any]:
         """The selected problems' numbers, with no autograd graph and nothing cached."""

@@ -42,13 +42,6 @@ class Table(NamedTuple):
     y_remainder: Tensor | None = None
 
 
-def _features_of(X: Array, labelling: Labelling) -> tuple[Array, list[int] | None]:
-    """The fitted features of a frame, or else X and where they lie on its last axis, if it names them."""
-    given = None if labelling.features is None else split_features(axes_of(X))[1]
-    order = None if given is None else feature_order(labelling.features or (), given, "X")
-    return (X, order) if order is None or not is_frame(X) else (some_columns(X, order), None)
-
-
 def new_table(
     X: Array,
     y: Array | None,
@@ -62,7 +55,9 @@ def new_table(
     """New rows beside `params`, (..., intercept + d). If `exact`, large integers keep their remainders."""
     check_execution(differentiable=True)
     axis, n_features = checks.whole_number("axis", axis), params.shape[-1] - int(intercept)
-    X, order = _features_of(X, labelling)
+    order = feature_order(labelling.features, split_features(axes_of(X))[1], "X")
+    if order is not None and is_frame(X):  # its other columns need not be numbers
+        X, order = some_columns(X, order), None
     features = _read(X, "X", params.device, exact)
     if order is not None:
         features = features.viewed(lambda values: values[..., order])
