@@ -37,6 +37,24 @@ def test_a_fit_of_no_groups_predicts_nan():
     assert np.isnan(fit.predict(np.array([1, 2]), [5, 6])).all()
 
 
+@pytest.mark.parametrize("n_rows", [0, 1, 2])
+def test_grouped_residuals_take_a_column_of_any_length(rng, n_rows):
+    X, y, groups = rng.normal(size=(12, 2)), rng.normal(size=(12, 1)), np.arange(12) % 2
+    fit = gpureg.fit(X, y, groups=groups)
+    found = fit.residuals(X[:n_rows], y[:n_rows], groups[:n_rows])
+    assert found.shape == (n_rows, 1)
+    assert_allclose(found[:, 0], y[:n_rows, 0] - fit.predict(X, groups)[:n_rows], rtol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint16, torch.bfloat16])
+def test_the_groups_of_a_selection_keep_their_type_and_are_a_copy(rng, dtype):
+    X, y = torch.from_numpy(rng.normal(size=(2, 12)))
+    fit = gpureg.fit(X, y, groups=(torch.arange(12) % 3).to(dtype))
+    fit.groups.zero_()
+    assert fit.groups.dtype == dtype and fit.groups.tolist() == [0, 1, 2]
+    assert fit[[2, 0]].groups.tolist() == [2, 0]
+
+
 def test_tensors_of_labels_and_offsets_under_torch_func(rng):
     X, y = torch.tensor(rng.normal(size=(12, 1))), torch.tensor(rng.normal(size=12), requires_grad=True)
     labels, offsets = torch.arange(12) // 6, torch.tensor([0, 6, 12])

@@ -125,9 +125,8 @@ class Moments(PickledByValue):
         rule = Rule(spec.intercept, self._eps, setup.output.dtype == torch.float64, spec.min_obs, penalties)
         values = values_of(solve_data(data_of(sums), rule, spec), spec.cov)
         group = None if self.groups is None else torch.arange(self.shape[0], device=device)
-        return Fit(
-            values._replace(n_rows=self._n_rows, group=group, origin=origin).reshaped(self.shape), setup
-        )
+        values = values._replace(n_rows=self._n_rows, group=group, origin=origin)
+        return Fit(values.reshaped(self.shape), setup)
 
     def __repr__(self) -> str:
         return (

@@ -180,7 +180,7 @@ def penalties_of(
     if isinstance(ridge, float | int | Real):
         if not (penalty := checks.number("ridge", ridge, zero=True)):
             return None
-        values = torch.full(shape, penalty, dtype=torch.float64, device=device)
+        values = torch.full((math.prod(shape),), penalty, dtype=torch.float64, device=device)
     else:
         values = as_tensor(ridge, "ridge").to(device).to(torch.float64)
         values = for_each_problem(values, axes_of(ridge), "ridge", labelling, groups)
@@ -196,6 +196,7 @@ def penalties_of(
             raise ValueError(f"ridge must be at least 0 and finite, not {values[~valid][0].item()}.")
         elif not values.requires_grad and not values.any():
             return None
+        values = values.expand(shape).reshape(-1).contiguous()
     if spec.cov is not None:
         raise ValueError("cov is not defined for a ridge fit, which is biased. Leave out cov or ridge.")
-    return values.expand(shape).reshape(-1).contiguous()
+    return values

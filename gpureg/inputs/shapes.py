@@ -33,7 +33,7 @@ def as_design(x: Tensor) -> Tensor:
 
 
 def is_column(values: Tensor, x: Tensor) -> bool:
-    return values.ndim == x.ndim and values.shape[-1] == 1 and values.shape[-2] == x.shape[-2] > 1
+    return values.ndim == x.ndim and values.shape[-1] == 1 and values.shape[-2] == x.shape[-2] != 1
 
 
 def _rows_last(name: str, values: Tensor, axis: int) -> Tensor:

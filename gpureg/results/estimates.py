@@ -7,9 +7,10 @@ from torch import Tensor
 
 from ..algebra.covariance import transformed
 from ..core import checks
-from ..core.arrays import Array
+from ..core.arrays import Array, on_host
+from ..core.backends import CPU
 from ..core.records import mapped
-from ..core.tracing import cached_property
+from ..core.tracing import cached_property, is_traced
 from ..inputs import origins
 from ..inputs.problems import Output
 from ..kernels.records import Estimated
@@ -55,10 +56,11 @@ class Estimates:
             return None
         group = group[(0,) * (group.ndim - 1)]
         if not isinstance(labels, Tensor):
-            return labels[group.numpy(force=True)]
-        if labels.is_signed():
-            return labels[group.to(labels.device)]
-        return labels.cpu()[group.cpu()].to(labels.device)  # CUDA cannot index every unsigned type
+            return labels[on_host(group)]
+        if labels.is_cpu and not is_traced():  # NumPy is quicker, and leaves no threads spinning
+            return torch.from_numpy(on_host(labels)[on_host(group)]).to(labels.dtype)
+        place = labels.device if labels.is_signed() else CPU  # CUDA cannot index every unsigned type
+        return labels.to(place)[group.to(place)].to(labels.device)
 
     @property
     def wide_params(self) -> Tensor:

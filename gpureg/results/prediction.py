@@ -55,7 +55,8 @@ def new_table(
     """New rows beside `params`, (..., intercept + d). If `exact`, large integers keep their remainders."""
     check_execution(differentiable=True)
     axis, n_features = checks.whole_number("axis", axis), params.shape[-1] - int(intercept)
-    order = feature_order(labelling.features, split_features(axes_of(X))[1], "X")
+    names = labelling.features
+    order = None if names is None else feature_order(names, split_features(axes_of(X))[1], "X")
     if order is not None and is_frame(X):  # its other columns need not be numbers
         X, order = some_columns(X, order), None
     features = _read(X, "X", params.device, exact)
@@ -85,6 +86,8 @@ def new_table(
     targets = _read(y, "y", params.device, exact)
     if layout == SCALAR and targets.values.ndim == 0:
         targets = targets.viewed(torch.atleast_1d)
+    elif axis == -1 and groups is not None and targets.values.shape == (*design.shape[:-1], 1):
+        targets, layout = targets.viewed(lambda values: values[..., 0]), COLUMN  # even (1, 1) is no batch
     elif axis == -1 and shapes.is_column(targets.values, design):
         layout = COLUMN
     else:
