@@ -60,6 +60,12 @@ class Rows(NamedTuple):
                 levels.append((size, *strides))
         return levels or [(1, 0, 0, 0)]
 
+    def shares(self, tensor: Tensor | None) -> bool:
+        """Whether x, or the weights, are the same for all the items of a dense batch. None is."""
+        batch = range(self.y.ndim - 1)
+        is_broadcast = tensor is None or not any(tensor.stride(k) and tensor.shape[k] > 1 for k in batch)
+        return is_broadcast and self.starts is None and not self.cut
+
     def ranges(self) -> tuple[Tensor, Tensor]:
         """The first and the past-the-end position of each item."""
         if self.starts is not None and self.stops is not None:

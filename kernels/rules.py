@@ -43,6 +43,7 @@ FLOAT32_EPS = 2.0**-23
 FLOAT64_EPS = 2.0**-52
 ARITHMETIC_EPS = ARITHMETIC_NOISE**0.5
 
+WIDEST_NARROW = 8  # features whose moments fit the registers of one thread of a GPU
 WIDEST_ROTATED, LONGEST_ROTATED = 8, 1024  # features and rows, up to which repair is by Givens rotations
 
 FULL_LEVERAGE = 1 - 2.0**-36  # above this a row's residual is rounding, and HC2 and HC3 are 0 / 0

@@ -32,7 +32,7 @@ class Job(NamedTuple):
         shape = self.shape
         return {
             f"float{8 * shape.itemsize}",
-            "aligned" if shape.aligned else "unaligned",
+            f"by{shape.vector}",
             "weighted" if shape.weighted else "unweighted",
             "ragged" if shape.ragged else "dense",
             f"d{shape.n_features}",
@@ -54,13 +54,12 @@ def planning_for(gpu):
 
 
 def shapes(features, n_items=(1000,), n_rows=(1000,)):
-    """Each size in both float types, aligned where it can be and not, with and without weights and ranges."""
-    for d, count, n, itemsize, *flags in itertools.product(
-        features, n_items, n_rows, FLOATS, *[(False, True)] * 3
+    """Each size in both float types and at each alignment, with and without weights and ranges."""
+    for d, count, n, itemsize, vector, *flags in itertools.product(
+        features, n_items, n_rows, FLOATS, (1, 2, 4), *[(False, True)] * 2
     ):
-        shape = plan.Shape(count, d, n, n, itemsize, *flags, False)
-        if not shape.aligned or d * itemsize % 16 == 0:
-            yield shape
+        if d % vector == 0 and vector * itemsize <= 16:
+            yield plan.Shape(count, d, n, n, itemsize, vector, *flags, False)
 
 
 def by_plan(planner, jobs):
@@ -84,9 +83,9 @@ def covering(jobs):
 
 @cache
 def wide_plans():
-    """The jobs of each tiling of wide moments, up to the second panel. More panels only add programs."""
-    features = range(plan.WIDEST_NARROW + 1, 127)
-    jobs = (Job(gpu, shape) for shape in shapes(features) for gpu in GPUS)
+    """The jobs of each tiling of wide moments."""
+    features = range(plan.WIDEST_NARROW + 1, plan.WIDEST_TILED + 1)
+    jobs = (Job(gpu, shape) for shape in shapes(features, n_rows=(100, 1000)) for gpu in GPUS)
     return by_plan(lambda job: plan.wide(job.shape, job.gpu), jobs)
 
 
@@ -97,7 +96,7 @@ def rows_like(shape, n_items, n, device="cpu"):
     def draw(*sizes):
         return torch.rand(sizes, generator=generator, dtype=FLOATS[shape.itemsize]).add(0.5).to(device)
 
-    x, y = draw(n_items, n, d + (not shape.aligned and d * shape.itemsize % 16 == 0)), draw(n_items, n)
+    x, y = draw(n_items, n, d + shape.vector), draw(n_items, n)
     y[:, 0] = x[:, n // 2, d - 1 :] = torch.nan
     weights = draw(n_items, n) if shape.weighted else None
     if not shape.ragged:

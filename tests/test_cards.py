@@ -42,6 +42,7 @@ def test_no_planner_is_left_out():
         "narrow",
         "wide",
         "cross",
+        "shared",
         "piece_rows",
         "row_splits",
         "sgd",
@@ -75,11 +76,11 @@ def test_a_wide_unaligned_fit_without_float64_tensor_cores(triton_target, rng, c
         for job in covering(jobs)
     ],
 )
-def test_wide_moments(triton_target, tiling, job):
-    rows = rows_like(job.shape, 1, 19, triton_target.device)
-    assert plan.wide(plan.shape_of(rows), job.gpu) == tiling
-    with planning_for(job.gpu):
-        check_moments(cuda, rows)
+def test_wide_moments(triton_target, monkeypatch, tiling, job):
+    rows = rows_like(job.shape, 1, 16 * tiling.tiles + 3, triton_target.device)
+    assert plan.wide(plan.shape_of(rows)._replace(typical=job.shape.typical), job.gpu) == tiling
+    monkeypatch.setattr(plan, "wide", lambda *_: tiling)
+    check_moments(cuda, rows)
 
 
 def narrow_plans():
@@ -140,7 +141,7 @@ def test_residuals_of_three_tiles_among_any_number_of_programs(
         return n_splits
 
     monkeypatch.setattr(plan, "row_splits", splits)
-    rows = rows_like(plan.Shape(2, d, n, n, 8, False, False, True, False), 2, n, triton_target.device)
+    rows = rows_like(plan.Shape(2, d, n, n, 8, 1, False, True, False), 2, n, triton_target.device)
     params, residuals = rng.standard_normal((2, d + 1)), torch.zeros_like(rows.y)
     cuda.residuals(rows, Predictors(triton_target.tensor(params)), residuals)
     for (level, *coef), item in zip(params, items_of(rows), strict=True):

@@ -22,17 +22,18 @@ CASES = [
     (3, "strided"),
     (8, "dense"),  # the widest in registers, with vector loads
     (9, "groups"),
-    (14, "time first"),  # y and 1 fill the block
-    (15, "strided"),  # y and 1 fall in different blocks
-    (16, "dense"),  # a block without features
-    (18, "groups"),  # a half block with features
+    (14, "time first"),
+    (15, "strided"),
+    (16, "dense"),  # a whole block
+    (18, "groups"),
 ]
 VERY_WIDE = [
     (35, "groups"),
+    (52, "dense"),
     (70, "dense"),
     (94, "time first"),
     (127, "strided"),
-]  # larger blocks, then panels
+]  # more blocks, then torch's products
 
 
 class Item(NamedTuple):

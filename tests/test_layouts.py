@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from reference import least_squares, noisy_problems
 
 from gpureg import Status, fit
-from gpureg.algebra import shared
+from gpureg.algebra import local, shared
 from gpureg.algebra.local import LocalData
 from gpureg.core.backends import kernels_for
 
@@ -147,7 +147,7 @@ def test_a_shared_design_is_factored_once(target, rng, monkeypatch, time_first, 
         LocalData, "_one_by_one", lambda data, rule: sizes.append(data.rows.n_items) or first_pass(data, rule)
     )
     monkeypatch.setattr(shared, "_FEWEST_VALUES", 0)
-    monkeypatch.setattr(shared, "_WIDEST_FUSED", 0)
+    monkeypatch.setattr(local, "factors_each", lambda *_: False)
     result = target.run(fit, X, y.T.copy() if time_first else y, axis=0 if time_first else -1, **options)
     assert sum(sizes) <= 5
     for field in ("params", "status", "n_obs", "rank", "rss", "r2", *["stderr"] * ("cov" in options)):

@@ -1,33 +1,38 @@
 """Launch shapes of the exact Triton kernels, and the paths that only large jobs take."""
 
+import math
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from numpy.testing import assert_allclose
 
 pytest.importorskip("triton")
 
 from cards import GPUS
-from test_kernels import check_moments, check_solution, make_rows
+from test_kernels import check_moments, check_solution, make_rows, on_host
 
 from gpureg.core.backends import kernels_for
 from gpureg.kernels.cuda import plan
 from gpureg.kernels.cuda.launch import WARP, Gpu
 from gpureg.kernels.records import Rule
+from gpureg.kernels.rows import Rows
 from gpureg.kernels.rules import MAX_FEATURES
 
 H100 = Gpu(132, 90)
 
 
 def dense(n_items, n, d):
-    return plan.Shape(n_items, d, n, n, 4, d % 4 == 0, False, False, False)
+    return plan.Shape(n_items, d, n, n, 4, math.gcd(d, 4), False, False, False)
 
 
 @st.composite
 def shapes(draw, features):
     longest = draw(st.integers(0, 10**8))
     sizes = (draw(st.integers(0, 10**7)), draw(features), longest, draw(st.integers(0, longest)))
-    return plan.Shape(*sizes, draw(st.sampled_from([4, 8])), *(draw(st.booleans()) for _ in range(4)))
+    return plan.Shape(*sizes, draw(st.sampled_from([4, 8])), 1, *(draw(st.booleans()) for _ in range(3)))
 
 
 @settings(derandomize=True, deadline=None)
@@ -42,9 +47,10 @@ def test_narrow_lanes_cover_the_items_and_keep_sums_short(shape, gpu):
 @pytest.mark.parametrize("gpu", [H100, Gpu(24, 89)])
 def test_wide_tiles_cover_every_width(gpu):
     for d in range(plan.WIDEST_NARROW + 1, MAX_FEATURES + 1):
-        tiling, factor = plan.wide(dense(1, 1, d), gpu), plan.wide_factor(d)
-        widths = tiling.widths if isinstance(tiling, plan.Blocks) else [tiling.width] * tiling.n_panels
-        assert sum(widths[:-1]) < d + 2 <= sum(widths)
+        if d <= plan.WIDEST_TILED:
+            tiling = plan.wide(dense(1, 1, d), gpu)
+            assert d <= 16 * tiling.blocks <= min(tiling.width, 48 * tiling.parts)
+        factor = plan.wide_factor(d)
         assert factor.lanes * factor.depth > d and factor.threads <= 1024
 
 
@@ -81,3 +87,31 @@ def test_solve_in_several_rounds_of_scratch(target, rng, monkeypatch, d):
     rule = Rule(True, 2.0**-23, False, ridge=ridge, keep_factor=True)
     check_solution(rows, rule, kernels.solve(rows, rule))
     check_solution(rows, rule, kernels.factor(kernels.moments(rows), rule))
+
+
+def test_very_wide_moments_in_several_rounds_of_scratch(triton_target, rng, monkeypatch):
+    rows = make_rows(triton_target, rng, 65, "dense", 70)
+    monkeypatch.setattr(plan, "SCRATCH_BYTES", 2 * 8 * 70 * 67)
+    check_moments(kernels_for(triton_target.device), rows)
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("ridge", [None, 0.5])
+def test_torchs_factorisation_gives_the_kernels_answers(triton_target, rng, monkeypatch, intercept, ridge):
+    """Clean, collinear, nearly collinear, perfect, constant in y, empty and poisoned."""
+    x, y = rng.standard_normal((7, 30, 10)), rng.standard_normal((7, 30))
+    x[1, :, 4], x[2, :, 5], y[3], y[4] = 0.0, x[2, :, 0] + 1e-7 * x[2, :, 5], x[3].sum(1), 3.0
+    y[5], y[6, 3] = math.nan, math.inf
+    rows = Rows(triton_target.tensor(x), triton_target.tensor(y), None, 30)
+    ridges = ridge and triton_target.tensor([ridge] * 7)
+    rule = Rule(intercept, 2.0**-52, True, ridge=ridges, keep_root=True, keep_factor=True)
+    kernels = kernels_for(triton_target.device)
+    expected = on_host(kernels.solve(rows, rule))
+    monkeypatch.setattr(plan, "WIDEST_ELIMINATED", 9)
+    monkeypatch.setattr(plan, "items_in_scratch", lambda _: 4)
+    with mock.patch.object(torch.linalg, "cholesky_ex", wraps=torch.linalg.cholesky_ex) as cholesky:
+        found = on_host(kernels.solve(rows, rule))
+    assert cholesky.call_count == 2
+    for name, field in expected._asdict().items():
+        if field is not None:
+            assert_allclose(getattr(found, name), field, rtol=1e-9, atol=1e-12, err_msg=name)

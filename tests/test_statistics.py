@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from reference import least_squares, noisy_problems
 
 from gpureg import Moments, Status, fit, fit_gd, fit_rolling, fit_sgd
-from gpureg.algebra import shared
+from gpureg.algebra import local, shared
 
 
 def ols(X, y, constant=True, **options):
@@ -20,7 +20,7 @@ def ols(X, y, constant=True, **options):
 @pytest.fixture
 def always_shared(monkeypatch):
     monkeypatch.setattr(shared, "_FEWEST_VALUES", 0)
-    monkeypatch.setattr(shared, "_WIDEST_FUSED", 0)
+    monkeypatch.setattr(local, "factors_each", lambda *_: False)
     monkeypatch.setattr(shared, "_FEWEST_TARGETS", 2)
 
 

@@ -59,8 +59,9 @@ def test_errors_and_tests(options, fields, launches, d):
 
 
 @pytest.mark.parametrize("cov", [None, "classical"])
-def test_a_shared_design(cov):
-    X, cube = torch.empty(300, 1), torch.empty(300, 1000, 2000)
+@pytest.mark.parametrize(("d", "width"), [(1, 2000), (4, 1000), (8, 500)])
+def test_a_shared_design(cov, d, width):
+    X, cube = torch.empty(300, d), torch.empty(300, 1000, width)
 
     def call():
         result = gpureg.fit(X, cube, axis=0, cov=cov)

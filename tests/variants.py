@@ -19,6 +19,7 @@ from gpureg.kernels.rows import Rows
 from gpureg.kernels.windows import Extras, Runs, Window
 
 F32, F64 = torch.float32, torch.float64
+CAPPED = 64  # bytes that wide moments may spill: their registers are capped, to fit more warps
 
 
 class Variant(NamedTuple):
@@ -214,11 +215,11 @@ VARIANTS = {
     "solve d5 float64": Variant(lambda: solve(dense(10_000, 252, 5, F64))),
     "solve d8": Variant(lambda: solve(dense(10_000, 256, 8))),
     "solve d9 strided": Variant(lambda: solve(strided(100, 50, 9), full=True)),
-    "solve d32": Variant(lambda: solve(dense(100, 1024, 32))),
+    "solve d32": Variant(lambda: solve(dense(100, 1024, 32)), spilled_bytes=CAPPED),
     "solve d256 groups": Variant(lambda: solve(groups(2, 512, 256, weighted=True)), may_spill=True),
     "moments d6 weighted groups": Variant(lambda: cuda.moments(groups(100, 80, 6, weighted=True))),
-    "moments d13": Variant(lambda: cuda.moments(dense(100, 1024, 13))),
-    "moments d16": Variant(lambda: cuda.moments(dense(100, 1024, 16))),
+    "moments d13": Variant(lambda: cuda.moments(dense(100, 1024, 13)), spilled_bytes=CAPPED),
+    "moments d16": Variant(lambda: cuda.moments(dense(100, 1024, 16)), spilled_bytes=CAPPED),
     "moments d27 weighted groups": Variant(lambda: cuda.moments(groups(100, 80, 27, weighted=True))),
     "moments d31 strided": Variant(lambda: cuda.moments(strided(100, 50, 31))),
     "moments d64": Variant(lambda: cuda.moments(dense(10, 2048, 64)), may_spill=True),
@@ -270,7 +271,7 @@ VARIANTS = {
     "solve d8 with root": Variant(
         lambda: solve(dense(10_000, 252, 8, F64), root=True, intercept=False), spilled_bytes=192
     ),
-    "solve d20 with root": Variant(lambda: solve(dense(100, 252, 20), root=True)),
+    "solve d20 with root": Variant(lambda: solve(dense(100, 252, 20), root=True), spilled_bytes=CAPPED),
     "moments d8 cut": Variant(lambda: cuda.moments(dense(1, 1 << 20, 8)._replace(cut=256, longest=4096))),
     "merge": Variant(lambda: (merge(1, 4000, 8), merge(1000, 2, 3), merge(10, 20, 40, ragged=True))),
     "mend d2": Variant(lambda: mend(dense(1000, 32, 2))),
@@ -293,6 +294,9 @@ VARIANTS = {
     "stages d2": Variant(lambda: stages(2)),
     "stages d300 float64": Variant(lambda: stages(300, dtype=F64)),
     "stages d40 without moments": Variant(lambda: stages(40, moments=False)),
+    "shared d8": Variant(lambda: solve(time_first(10_001, 500, 8)), spilled_bytes=32),
+    "shared d3 float64": Variant(lambda: solve(time_first(10_000, 500, 3, F64), root=True)),
+    "shared d20": Variant(lambda: solve(time_first(1000, 300, 20)), spilled_bytes=32),
 }
 
 
@@ -302,8 +306,11 @@ def _wide_variants(jobs):
         capabilities = tuple(
             dict.fromkeys(other.gpu.capability for other in jobs if other.shape == job.shape)
         )
-        rows, may_spill = rows_like(job.shape, 3, 50), job.shape.n_features > 32
-        yield f"wide {job}", Variant(lambda rows=rows: cuda.moments(rows), may_spill, False, capabilities)
+        rows, may_spill = rows_like(job.shape, 3, job.shape.typical), job.shape.n_features > 32
+        yield (
+            f"wide {job}",
+            Variant(lambda rows=rows: cuda.moments(rows), may_spill, False, capabilities, CAPPED),
+        )
 
 
 # For each tiling of wide moments that any GPU gets.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..core.backends import kernels_for
-from ..core.records import put
+from ..core.records import put, taken
 from ..core.staging import is_resident
 from ..kernels.records import Rule, Sandwich, Solution, Sums
 from ..kernels.rows import Rows
@@ -12,7 +12,7 @@ from ..kernels.rules import RANK_DEFICIENT, WIDEST_ROTATED
 from .covariance import sandwich
 from .data import Data, factor, hides_constant
 from .projection import projected, projected_gram
-from .shared import shared_design, solve_targets
+from .shared import factors_each, shared_design, solve_targets
 from .solver import any_flagged, solve
 from .sums import is_all_in_pieces, split_off_long, sums_of
 
@@ -41,28 +41,37 @@ class LocalData(Data):
         put(solution, long, kernels.factor(self.take(long).sums(), rule.take(long)))
         return solution
 
-    def first_pass(self, rule: Rule) -> Solution:
+    def _from_one_factor(self, rule: Rule) -> tuple[Solution, Tensor] | None:
+        """`solve_targets`, if the rows have one design that suits it."""
         design = shared_design(self.rows, rule)
         if design is None:
-            return self._one_by_one(rule)
+            return None
         # A ridge fit that needs repair depends on each target's rounding, which one factor cannot allow for.
         own_rule = rule.take(slice(1))._replace(keep_root=True, keep_factor=True, repairing=True)
         data = LocalData(design, self.device)
         solved = solve(data, own_rule) if rule.ridge is None else data.first_pass(own_rule)
-        if solved.status > RANK_DEFICIENT:
-            return self._one_by_one(rule)
-        solution, unsolved = solve_targets(self.rows, rule, design, solved)
-        items = unsolved.nonzero()[:, 0]
-        if len(items) == self.rows.n_items:
+        return None if solved.status > RANK_DEFICIENT else solve_targets(self.rows, rule, design, solved)
+
+    def first_pass(self, rule: Rule) -> Solution:
+        found = None if factors_each(self.rows, rule) else self._from_one_factor(rule)
+        if found is None or len(items := found[1].nonzero()[:, 0]) == self.rows.n_items:
             return self._one_by_one(rule)
         if len(items):
-            put(solution, items, self.take(items)._one_by_one(rule.take(items)))
-        return solution
+            put(found[0], items, self.take(items)._one_by_one(rule.take(items)))
+        return found[0]
 
     def mend(self, items: Tensor, rule: Rule, solution: Solution) -> bool:
         rows, kernels = self.rows, kernels_for(self.device)
         if not is_resident(rows, self.device):
             return False
+        # If most targets need repair, it is mostly their design that does.
+        if (
+            factors_each(rows, rule)
+            and 2 * len(items) > rows.n_items
+            and (found := self._from_one_factor(rule))
+        ):
+            done = items[~found[1][items]]
+            put(solution, done, taken(found[0], done))
         kernels.refine(rows, items, solution)
         if rows.n_features > WIDEST_ROTATED or rule.keep_factor:
             return False

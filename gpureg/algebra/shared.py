@@ -18,27 +18,28 @@ from .whitening import arithmetic_rounding, orthonormal_basis
 _FEWEST_VALUES = 1 << 20  # below this, factoring each problem is quicker than setting up
 _FEWEST_TARGETS = 32
 _LARGEST_DESIGN = 1 << 24
-_WIDEST_FUSED = 4  # features; a GPU fits these one by one about as fast as it reads the targets
+
+
+def factors_each(rows: Rows, rule: Rule) -> bool:
+    """Whether to factor each target first. With few features, a GPU does so as fast as it reads them."""
+    return not rows.y.is_cpu and (rows.n_features <= rules.WIDEST_NARROW or not rule.repairing)
 
 
 def shared_design(rows: Rows, rule: Rule) -> Rows | None:
     """The one design of dense `rows`, against a zero target, if it has one and it pays to use it."""
-    if rows.starts is not None or rows.problems is not None or rows.n_items < _FEWEST_TARGETS:
-        return None
-    if not rows.y.is_cpu and (rows.n_features <= _WIDEST_FUSED or not rule.repairing):
+    if rows.n_items < _FEWEST_TARGETS or rows.problems is not None:
         return None
     design_size = rows.longest * (rows.n_features + 1)
     if design_size > _LARGEST_DESIGN or design_size * rows.n_items < _FEWEST_VALUES:
         return None
-    if any(x or (weights and rows.weights is not None) for _, x, _, weights in rows.levels()):
+    if not (rows.shares(rows.x) and rows.shares(rows.weights)):
         return None
     if rule.ridge is not None and not bool((rule.ridge == rule.ridge[0]).all()):
         return None
     first = (0,) * (rows.y.ndim - 1)
-    if rows.y.is_cpu:  # a target with a gap would be read twice, so look at a few
-        some = rows.y.numpy(force=True)[first[1:]][:: max(1, rows.y.shape[-2] // 16)]
-        if np.isnan(some).any(1).mean() > 0.5:
-            return None
+    some = rows.y[first[1:]][:: max(1, rows.y.shape[-2] // 16)]  # a target with a gap would be read twice
+    if np.isnan(some.numpy(force=True)).any(1).mean() > 0.5:
+        return None
     weights = None if rows.weights is None else rows.weights[first]
     return Rows(rows.x[first], rows.y.new_zeros(rows.longest), weights, rows.longest, rows.omit_nan)
 

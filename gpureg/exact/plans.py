@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..algebra.data import hides_constant
 from ..algebra.local import LocalData
-from ..algebra.shared import shared_design
+from ..algebra.shared import factors_each, shared_design
 from ..algebra.solver import any_flagged, repair
 from ..core.backends import kernels_for
 from ..core.operators import records_gradients
@@ -124,7 +124,7 @@ def _plan_of(call: Call, problems: Problems) -> Plan | None:
         sources != call.addresses
         or not rows.x.numel()
         or not is_resident(rows, device)
-        or shared_design(rows, rule)
+        or (not factors_each(rows, rule) and shared_design(rows, rule))
     ):
         return None
     like = Solution.empty((1,), rows.n_features, rule, device)

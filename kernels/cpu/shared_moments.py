@@ -46,7 +46,7 @@ class SharedDesign(NamedTuple):
 
 def has_shared_design(rows: Rows, reader: Reader) -> bool:
     """Whether the items have one design, and enough rows between them for it to pay."""
-    if rows.starts is not None or rows.cut or rows.weights is not None or not rows.omit_nan:
+    if not rows.shares(rows.x) or rows.weights is not None or not rows.omit_nan:
         return False
     if (
         not reader.n_features
@@ -54,7 +54,7 @@ def has_shared_design(rows: Rows, reader: Reader) -> bool:
         or rows.n_items * reader.n_rows < _FEWEST_VALUES
     ):
         return False
-    return reader.n_rows * _width(reader) <= _LARGEST_DESIGN and not reader.levels[:, 1].any()
+    return reader.n_rows * _width(reader) <= _LARGEST_DESIGN
 
 
 def _width(reader: Reader) -> int:

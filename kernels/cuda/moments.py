@@ -1,6 +1,6 @@
-"""Float64 moments of each item, in one pass over its rows (two when they are very wide)."""
+"""Float64 moments of each item, in one pass over its rows."""
 
-import torch
+import triton.language as tl
 
 from ..records import Sums
 from ..rows import Rows
@@ -8,8 +8,8 @@ from . import plan
 from .launch import WARP, gpu_of, launch
 from .narrow_moments import narrow_moments
 from .reader import reader_of
-from .tiles import POISON, USED, mark_rows
-from .wide_moments import block_moments, panel_moments
+from .wide_moments import wide_moments
+from .wider_moments import fill_by_products
 
 
 def moments_between(rows: Rows, first: int, last: int) -> Sums:
@@ -21,18 +21,24 @@ def moments_between(rows: Rows, first: int, last: int) -> Sums:
         n_programs = plan.ceil_div(n_items * lanes, WARP)
         launch(narrow_moments, n_programs, device, reader, sums, first, last, d, lanes, unroll)
         return sums
-    tiling = plan.wide(shape, gpu)
-    if isinstance(tiling, plan.Blocks):
-        *blocks, warps = tiling
-        launch(block_moments, n_items, device, reader, sums, first, *blocks, warps=warps, roomy=True)
-        return sums
-    marks = mark_rows(rows, first, last)
-    used, longest = marks & USED, marks.shape[1]
-    torch.sum(used, 1, out=sums.n_obs)
-    torch.any(marks >= POISON, 1, out=sums.poisoned)
-    first_used = torch.where(sums.n_obs > 0, used.argmax(1), longest)
-    arguments = (reader, sums, marks, first_used, first, longest, *tiling[:-1])
-    launch(panel_moments, n_items * tiling.n_pairs, device, *arguments, warps=tiling.warps, roomy=True)
+    if d <= plan.WIDEST_TILED:
+        tiling = plan.wide(shape, gpu)
+        n_programs, threads = (
+            n_items * tiling.parts,
+            {"warps": tiling.warps, "maxnreg": tiling.registers},
+        )
+        launch(
+            wide_moments,
+            n_programs,
+            device,
+            reader,
+            sums,
+            first,
+            tiling._make(map(tl.constexpr, tiling)),
+            **threads,
+        )
+    else:
+        fill_by_products(rows, sums, first)
     return sums
 
 

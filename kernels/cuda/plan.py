@@ -3,15 +3,21 @@
 import math
 from typing import NamedTuple
 
+from torch import Tensor
+
 from ..rows import Rows
+from ..rules import WIDEST_NARROW as WIDEST_NARROW
 from .launch import WARP, Gpu
 
-WIDEST_NARROW = 8  # features whose moments fit one thread's registers
+WIDEST_TILED = 64  # features whose moments fit the registers of two warps
+WIDEST_ELIMINATED = 199  # and those that `wide_factor` factors sooner than torch
 LONGEST_SUM = 1024  # terms in one running sum
 SCRATCH_BYTES = 1 << 28
 
 _FLOAT64_TENSOR_CORES = (80, 90)  # elsewhere a product holds both operands whole in registers
-_WIDEST_DIRECT = 32  # columns of a block: a thread's share of its tile is then the 16 values of `stacked`
+_LONGEST_PRODUCT = 4096  # rows in one matrix product
+_SHARED_FEATURES = range(3, 257)
+_LEAST_SHARED_WORK = 1 << 16  # targets times squared features; less leaves most of a GPU idle
 _BUSY_WARPS = 16  # on each processor, to hide the latency of memory
 
 
@@ -23,10 +29,17 @@ class Shape(NamedTuple):
     longest: int
     typical: int  # rows in an item
     itemsize: int  # of x
-    aligned: bool  # x's rows are whole 16-byte vectors
+    vector: int  # from `vector_of`
     weighted: bool
     ragged: bool
     time_first: bool  # neighbours in y's memory belong to different items
+
+
+def vector_of(x: Tensor, levels: list[tuple[int, int, int, int]]) -> int:
+    """How many columns of x one aligned load can take. `levels` are those of its `Rows`."""
+    if x.stride(-1) != 1 or x.data_ptr() % 16:
+        return 1
+    return math.gcd(16 // x.element_size(), x.shape[-1], x.stride(-2), *(level[1] for level in levels))
 
 
 def shape_of(rows: Rows) -> Shape:
@@ -35,10 +48,10 @@ def shape_of(rows: Rows) -> Shape:
         n_positions = y.numel() if rows.index is None else rows.index.numel()
         typical = min(typical, n_positions // max(n_items, 1))
     n_features, itemsize, y_strides = x.shape[-1], x.element_size(), y.stride()
-    aligned = x.stride(-1) == 1 and math.gcd(n_features, *x.stride()[:-1]) * itemsize % 16 == 0
+    vector = vector_of(x, rows.levels())
     time_first = not ragged and y_strides[-1] > 1 and 1 in y_strides
     weighted = rows.weights is not None
-    return Shape(n_items, n_features, rows.longest, typical, itemsize, aligned, weighted, ragged, time_first)
+    return Shape(n_items, n_features, rows.longest, typical, itemsize, vector, weighted, ragged, time_first)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -89,41 +102,34 @@ def resident_warps(gpu: Gpu) -> int:
     return 8 * gpu.n_processors
 
 
-class Blocks(NamedTuple):
-    widths: tuple[int, ...]  # of the blocks of columns
-    x_blocks: int  # how many of them hold features
-    y_block: int
-    direct: bool  # each thread loads single entries, in the tensor cores' layout
+class Tiling(NamedTuple):
+    """Of `wide_moments`, which takes it as a constant."""
+
+    blocks: int  # of 16 features
+    width: int  # the power of two that covers a row
+    vector: int  # features in a load
+    tiles: int  # of 16 rows, in a step
+    ahead: bool  # whether to load the next step before adding this one
+    parts: int  # programs for each item, which take three rows of blocks each
     warps: int
+    registers: int  # at most
 
 
-class Panels(NamedTuple):
-    n_panels: int
-    width: int
-    rows: int
-    warps: int
-
-    @property
-    def n_pairs(self) -> int:
-        return self.n_panels * (self.n_panels + 1) // 2
-
-
-def wide(shape: Shape, gpu: Gpu) -> Blocks | Panels:
-    """One program an item while its triangle fits the registers, then one for each pair of panels."""
-    d, width = shape.n_features, shape.n_features + 2
-    if width > 96:
-        return Panels(ceil_div(width, 64), 64, 16, 4)
-    tensor_cores = gpu.capability in _FLOAT64_TENSOR_CORES
-    burdens = (shape.itemsize == 8) + (shape.weighted or shape.ragged)  # each takes registers
-    widest_on_one_warp = (48, 32, 24)[burdens] if tensor_cores else 32
-    # Triton 3.6 shares a block among warps only by its rows, 16 to each.
-    warps = 1 if width <= widest_on_one_warp else 2 if width <= 72 else 4
-    block, direct = 16 * warps, warps == 1 and not shape.aligned
-    if not tensor_cores:  # fewer warps would spill, and so would tiles that are not loaded directly
-        warps, direct = 4 if width <= 32 else 8, block <= _WIDEST_DIRECT
-    whole, rest = divmod(width, block)
-    widths = (block,) * whole + ((max(8, power_above(rest)),) if rest else ())
-    return Blocks(widths, ceil_div(d, block), d // block, direct, warps)
+def wide(shape: Shape, gpu: Gpu) -> Tiling:
+    """As many rows in flight as leave room for 16 warps on a processor; with more blocks, for 12 or 8."""
+    blocks = ceil_div(shape.n_features, 16)
+    vector, parts = math.gcd(shape.vector, 2 * blocks), ceil_div(blocks, 3)
+    layout = blocks, power_above(16 * blocks), vector
+    if gpu.capability not in _FLOAT64_TENSOR_CORES:  # on one warp, a product would spill
+        return Tiling(*layout, 1, False, parts, 4, 255)
+    is_light = shape.itemsize == 4 and not (shape.weighted or shape.ragged)
+    if blocks == 1:
+        is_short = shape.typical < 512 or not is_light
+        return Tiling(*layout, 1 if is_short else 4, is_short, parts, 1, 128 if is_light else 168)
+    if blocks == 2:
+        is_whole = is_light and vector == 4
+        return Tiling(*layout, 1 + is_whole, not is_whole, parts, 1, 168 if is_light else 255)
+    return Tiling(*layout, 1, is_light, parts, 1, 255)
 
 
 class Factor(NamedTuple):
@@ -165,10 +171,46 @@ def wide_residuals(n_features: int) -> Tile:
     return Tile(32, 16, 1) if n_features <= 48 else Tile(16, 32, 1)
 
 
-def cross(n_columns: int, gpu: Gpu) -> tuple[int, Tile]:
-    """The targets in one program, and its tile of the design."""
-    targets, columns = (64, 16) if n_columns <= 16 else (32, 32)
-    return targets if gpu.capability in _FLOAT64_TENSOR_CORES else 16, Tile(16, columns, 4)
+class Cross(NamedTuple):
+    targets: int  # in one program
+    columns: int  # of the design
+    warps: int
+
+
+def cross(n_columns: int, gpu: Gpu) -> Cross:
+    columns = 16 if n_columns <= 16 else 32
+    return (
+        Cross(32, columns, columns // 16)
+        if gpu.capability in _FLOAT64_TENSOR_CORES
+        else Cross(16, columns, 4)
+    )
+
+
+class Shared(NamedTuple):
+    """Of `shared_moments`. A program takes a block of each table for some targets."""
+
+    targets: int
+    wide: int  # a block of the design's products is two tiles of so many columns
+    narrow: int  # or one, if this is 0
+    warps: int
+    registers: int  # at most
+
+
+def shared(n_features: int, gpu: Gpu) -> Shared:
+    n_products = (n_features + 1) * (n_features + 2) // 2 + 1
+    widths = (16, 0) if n_products <= 16 else (32, 0) if n_products <= 32 else (32, 16)
+    return (
+        Shared(32, *widths, 2, 200)
+        if gpu.capability in _FLOAT64_TENSOR_CORES
+        else Shared(16, *widths, 4, 255)
+    )
+
+
+def pays_to_share(shape: Shape) -> bool:
+    """Whether targets with one design are quicker together. With two features, each is read at full speed."""
+    d, n = shape.n_features, shape.longest
+    tables_fit = 0 < n <= _LONGEST_PRODUCT and 16 * n * (d + 2) ** 2 <= SCRATCH_BYTES
+    return d in _SHARED_FEATURES and tables_fit and shape.n_items >= max(64, _LEAST_SHARED_WORK // d**2)
 
 
 def items_in_scratch(n_features: int) -> int:
@@ -178,17 +220,16 @@ def items_in_scratch(n_features: int) -> int:
 
 def piece_rows(shape: Shape, gpu: Gpu) -> int:
     """Items that one warp reads about as fast as they could be cut and merged stay whole."""
-    if shape.n_features <= WIDEST_NARROW:
-        whole, most, warps = 16 * LONGEST_SUM, 16 * LONGEST_SUM, 1
-    else:
+    if shape.n_features > WIDEST_TILED:
+        # The pieces' sums stay small beside their rows. Ragged items are padded to the length of a piece.
+        most = max(_LONGEST_PRODUCT, 8 * shape.n_features)
+        return _clamp(2 * shape.typical, 2 * shape.n_features, most) if shape.ragged else most
+    most, warps = 16 * LONGEST_SUM, 1
+    if shape.n_features > WIDEST_NARROW:
         tiling = wide(shape, gpu)
-        warps = tiling.warps * (tiling.n_pairs if isinstance(tiling, Panels) else 1)
-        whole, most = (
-            4096,
-            max(8192, 32 * shape.n_features),
-        )  # so the pieces' sums are small beside their rows
-    if shape.longest <= whole:
-        return whole
+        most, warps = _LONGEST_PRODUCT, tiling.warps * tiling.parts
+    if shape.longest <= most:
+        return most
     n_rows = max(shape.n_items * shape.typical, shape.longest)
     return _clamp(power_above(n_rows * warps // (2 * gpu.n_processors * _BUSY_WARPS)), LONGEST_SUM, most)
 

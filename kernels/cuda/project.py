@@ -97,7 +97,7 @@ def project(rows: Rows, centre: Tensor, matrix: Tensor) -> Tensor:
         n_programs = plan.ceil_div(n_items * longest, _THREADS)
         launch(_narrow_project, n_programs, device, *arguments, warps=_THREADS // WARP)
     else:
-        marks, (tile_rows, columns, warps) = mark_rows(rows, 0, n_items), plan.wide_project(d)
+        marks, (tile_rows, columns, warps) = mark_rows(rows), plan.wide_project(d)
         n_programs = n_items * plan.ceil_div(longest, tile_rows) * plan.ceil_div(d + 2, columns)
         sizes = (longest, tile_rows, columns)
         launch(_wide_project, n_programs, device, reader, centre, matrix, marks, out, *sizes, warps=warps)

@@ -22,6 +22,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..rows import Rows
+from .plan import vector_of
 
 INFINITY = tl.constexpr(math.inf)
 _SMALL = tl.constexpr(2.0**-16)  # a whole row of finite values times this has a finite sum
@@ -68,11 +69,9 @@ _VECTORS = {size: tl.constexpr(size) for size in (1, 2, 4)}
 def reader_of(rows: Rows) -> Reader:
     """Values that a kernel will not use are given as 0, so that they cause no recompiling."""
     x, y, weights, levels = rows.x, rows.y, rows.weights, rows.levels()
+    vector = vector_of(x, levels)
     n_rows, n_features = x.shape[-2:]
     x_row, x_column = x.stride()[-2:]
-    vector = 1
-    if x_column == 1 and x.data_ptr() % 16 == 0:
-        vector = math.gcd(16 // x.element_size(), n_features, x_row, *(level[1] for level in levels))
     output_stride = n_rows if levels[-1][0] > 1 else 0
     levels[-1] = (0, *levels[-1][1:])
     tensors = (x, y, weights, rows.problems, rows.starts, rows.stops, rows.index)
@@ -168,32 +167,36 @@ def fetch_tile(
 
 
 @triton.jit
-def fetch_entries(
-    reader: Reader, span: Span, row: tl.tensor, mask: tl.tensor, column: tl.tensor
-) -> tl.tensor:
-    """One entry of x for each element of `mask`, or zero outside it. The columns must exist."""
-    first = reader.x + (span.x + row * reader.x_row)
-    return tl.load(first + column.to(tl.int64) * reader.x_column, mask=mask, other=0.0)
+def fetch_run(
+    reader: Reader, span: Span, row: tl.tensor, mask: tl.tensor, column: tl.tensor, V: tl.constexpr
+) -> tuple:
+    """V columns of x from `column`, in one load: each shaped like `mask`, and zero outside it.
+
+    V divides `reader.vector` and `column`.
+    """
+    first = reader.x + (span.x + row * _aligned(reader, reader.x_row))
+    values: tl.tuple = ()
+    if V == 1:
+        values += (tl.load(first + tl.cast(reader.x_column, tl.int64) * column, mask=mask, other=0.0),)
+    else:
+        places = tl.expand_dims(first + column, -1) + tl.arange(0, V)
+        run = tl.load(places, mask=_along_columns(mask), other=0.0)
+        if V == 2:
+            values += tl.split(run)
+        else:
+            even, odd = tl.split(tl.reshape(run, run.shape[:-1] + (2, 2)))  # noqa: RUF005
+            a, c = tl.split(even)
+            b, d = tl.split(odd)
+            values += (a, b, c, d)
+    return values
 
 
 @triton.jit
 def fetch_columns(reader: Reader, span: Span, row: tl.tensor, mask: tl.tensor, D: tl.constexpr) -> tuple:
     """A tuple of x's D columns, each shaped like `mask` and zero outside it."""
-    first = reader.x + (span.x + row * _aligned(reader, reader.x_row))
     values: tl.tuple = ()
     for j in tl.static_range(0, D, reader.vector):
-        if reader.vector == 1:
-            values += (tl.load(first + tl.cast(reader.x_column, tl.int64) * j, mask=mask, other=0.0),)
-        else:
-            places = tl.expand_dims(first, -1) + (j + tl.arange(0, reader.vector))
-            run = tl.load(places, mask=_along_columns(mask), other=0.0)
-            if reader.vector == 2:
-                values += tl.split(run)
-            else:
-                even, odd = tl.split(tl.reshape(run, run.shape[:-1] + (2, 2)))  # noqa: RUF005
-                a, c = tl.split(even)
-                b, d = tl.split(odd)
-                values += (a, b, c, d)
+        values += fetch_run(reader, span, row, mask, j, reader.vector)
     return values
 
 
@@ -261,3 +264,34 @@ def read_tile(reader: Reader, span: Span, position: tl.tensor, mask: tl.tensor, 
     y, weight = fetch_target(reader, span, row, mask)
     used, poison = judge(reader, tile_flaws((x,)), y, weight, mask)
     return x, y, weight, used, poison
+
+
+@triton.jit
+def find_row(
+    reader: Reader,
+    span: Span,
+    length: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    POISON: tl.constexpr,
+) -> tl.tensor:
+    """How many of one item's rows precede the first that is used, or that is POISON. WIDTH covers a row."""
+    first, searched = length, 0
+    while searched < first:
+        t = searched + tl.arange(0, ROWS)
+        found = read_tile(reader, span, span.start + t, t < length, tl.arange(0, WIDTH))[4 if POISON else 3]
+        first, searched = tl.min(tl.where(found, t, length)), searched + ROWS
+    return first
+
+
+@triton.jit
+def store_row(
+    reader: Reader, span: Span, position: tl.tensor, target: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    """Copy x and y of one item's row, or zeros if `position` is past its end."""
+    found, columns = position < span.stop, tl.arange(0, WIDTH)
+    row = row_at(reader, position, found)
+    tl.store(
+        target + columns, fetch_tile(reader, span, row, found, columns), mask=columns < reader.n_features
+    )
+    tl.store(target + reader.n_features, fetch_target(reader, span, row, found)[0])

@@ -16,6 +16,7 @@ from .moments import moments_between, piece_rows
 from .narrow_factor import factor_columns
 from .narrow_moments import sum_columns
 from .reader import Reader, layout_of, locate, reader_of
+from .shared import solve_shared
 
 ABSENT = None
 
@@ -39,6 +40,12 @@ def _is_fused(rows: Rows, rule: Rule) -> bool:
     return rows.n_features <= plan.WIDEST_NARROW and not rule.keep_factor
 
 
+def _is_shared(rows: Rows, rule: Rule) -> bool:
+    """That path leaves some targets to repair that `moments` would get right at once."""
+    has_one_design = rows.shares(rows.x) and rows.shares(rows.weights) and rows.index is None
+    return has_one_design and rule.repairing and rows.omit_nan and plan.pays_to_share(plan.shape_of(rows))
+
+
 def _fused_launch(rows: Rows, rule: Rule, out: Solution) -> tuple[Any, ...]:
     device, shape = rows.device, plan.shape_of(rows)
     n_programs, lanes, unroll = plan.narrow(shape, gpu_of(device))
@@ -47,9 +54,12 @@ def _fused_launch(rows: Rows, rule: Rule, out: Solution) -> tuple[Any, ...]:
 
 
 def solve(rows: Rows, rule: Rule) -> Solution:
-    """The same as `factor(moments(rows), rule)`."""
+    """`factor(moments(rows), rule)`, to rounding."""
     device, n_items = rows.device, rows.n_items
     out = Solution.empty((n_items,), rows.n_features, rule, device)
+    if _is_shared(rows, rule):
+        solve_shared(rows, RuleView.of(rule, device), out)
+        return out
     if _is_fused(rows, rule):
         launch(*_fused_launch(rows, rule, out), roomy=plan.is_roomy(gpu_of(device)))
         return out
@@ -65,7 +75,7 @@ def prepared(rows: Rows, rule: Rule, out: Solution) -> Callable[..., None] | Non
     The result takes the addresses of x, y, the weights and the ridge, then those of a solution's fields,
     with `ABSENT` for None. It keeps none of the tensors.
     """
-    if not _is_fused(rows, rule) or rows.longest > piece_rows(rows):
+    if not _is_fused(rows, rule) or _is_shared(rows, rule) or rows.longest > piece_rows(rows):
         return None
     kernel, n_programs, device, reader, view, _, *sizes = _fused_launch(rows, rule, out)
     relaunch = launcher(

@@ -1,4 +1,4 @@
-"""Tiles of wide rows for the float64 tensor cores. Their columns run x, y, 1, so x's loads stay aligned."""
+"""Tiles of wide rows for the float64 tensor cores. Their columns run x, y, so x's loads stay aligned."""
 
 import torch
 import triton
@@ -9,7 +9,6 @@ from ..rows import Rows
 from .launch import launch
 from .reader import (
     Reader,
-    Span,
     fetch_target,
     fetch_tile,
     judge,
@@ -20,26 +19,11 @@ from .reader import (
     tile_flaws,
 )
 
-USED, POISON = 1, 2
-_USED, _POISON = tl.constexpr(USED), tl.constexpr(POISON)
-
-
-@triton.jit
-def gram_place(reader: Reader, columns: tl.tensor) -> tl.tensor:
-    """Where tile columns go in the order 1, x, y. Those of the padding stay past the end."""
-    return tl.where(columns == reader.n_features + 1, 0, columns + 1)
-
 
 @triton.jit
 def with_target(reader: Reader, x: tl.tensor, y: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """A tile of x in float64, with y in the column after the last feature."""
     return tl.where(columns == reader.n_features, y.to(tl.float64)[:, None], x.to(tl.float64))
-
-
-@triton.jit
-def negated_one(reader: Reader, shift: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """A shift whose subtraction also turns the empty column after y into the constant."""
-    return tl.where(columns == reader.n_features + 1, -1.0, shift)
 
 
 @triton.jit
@@ -50,28 +34,10 @@ def weigh(reader: Reader, tile: tl.tensor, weight: tl.tensor, used: tl.tensor) -
     return tl.where(used[:, None], tile, 0.0)
 
 
-@triton.jit
-def shift_at(reader: Reader, span: Span, position: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """`columns` of the row at one position, in float64, or zeros if that is past the item's end."""
-    found = position < span.stop
-    row = row_at(reader, position, found)
-    y = fetch_target(reader, span, row, found)[0].to(tl.float64)
-    return tl.where(
-        columns == reader.n_features, y, fetch_tile(reader, span, row, found, columns).to(tl.float64)
-    )
-
-
-@triton.jit
-def gram_dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """`total + left' @ right`."""
-    return tl.dot(tl.trans(left), right, total, input_precision="ieee", out_dtype=tl.float64)
-
-
-@triton.jit(do_not_specialize=["first", "longest"])
+@triton.jit(do_not_specialize=["longest"])
 def _mark_rows(
     reader: Reader,
     marks: tl.tensor,
-    first: tl.tensor,
     longest: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -79,32 +45,30 @@ def _mark_rows(
     n_tiles = tl.cdiv(longest, ROWS)
     slot = (tl.program_id(0) // n_tiles).to(tl.int64)
     t = (tl.program_id(0) % n_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    span = locate(reader, first + slot, slot >= 0)
+    span = locate(reader, slot, slot >= 0)
     mask = span.start + t < span.stop
     row = row_at(reader, span.start + t, mask)
     size = tl.full((ROWS, COLUMNS), 0.0, reader.x.dtype.element_ty)
     for left in range(0, reader.n_features, COLUMNS):
         size += magnitude((fetch_tile(reader, span, row, mask, left + tl.arange(0, COLUMNS)),))
     y, weight = fetch_target(reader, span, row, mask)
-    used, poison = judge(reader, tile_flaws((size,)), y, weight, mask)
-    tl.store(
-        marks + slot * longest + t, tl.where(used, _USED, 0) + tl.where(poison, _POISON, 0), mask=t < longest
-    )
+    used, _ = judge(reader, tile_flaws((size,)), y, weight, mask)
+    tl.store(marks + slot * longest + t, used, mask=t < longest)
 
 
-def mark_rows(rows: Rows, first: int, last: int) -> Tensor:
-    """USED and POISON bits for the rows of items `first:last`, for kernels that see only part of a row.
+def mark_rows(rows: Rows) -> Tensor:
+    """1 for each row that is used, for kernels that see only part of a row.
 
     The result is (items, rows.longest), but at least one column, and zero past an item's end. It is int32
     because Triton 3.6 cannot compile a float64 product whose operands depend on a narrower load.
     """
     longest, tile_rows = max(rows.longest, 1), 16
-    marks = torch.empty((last - first, longest), dtype=torch.int32, device=rows.device)
-    n_programs = (last - first) * -(-longest // tile_rows)
-    launch(_mark_rows, n_programs, rows.device, reader_of(rows), marks, first, longest, tile_rows, 32)
+    marks = torch.empty((rows.n_items, longest), dtype=torch.int32, device=rows.device)
+    n_programs = rows.n_items * -(-longest // tile_rows)
+    launch(_mark_rows, n_programs, rows.device, reader_of(rows), marks, longest, tile_rows, 32)
     return marks
 
 
 @triton.jit
 def is_used(marks: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return (tl.load(marks, mask=mask, other=0) & _USED) != 0
+    return tl.load(marks, mask=mask, other=0) != 0

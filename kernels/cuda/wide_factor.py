@@ -78,6 +78,27 @@ def _start_rows(
 
 
 @triton.jit
+def _margin(moment: tl.tensor) -> tl.tensor:
+    """What is added to y's moment for torch, so that a perfect fit does not end its factorisation."""
+    return tl.where(moment > 0, moment, 1.0)
+
+
+@triton.jit(do_not_specialize=["origin", "width"])
+def centre_moments(
+    sums: Sums, rule: RuleView, out: tl.tensor, origin: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr
+) -> None:
+    """The matrices that `wide_factor` factors, (items, width, width), for torch. One program a row."""
+    slot, j, c = (tl.program_id(0) // width).to(tl.int64), tl.program_id(0) % width, tl.arange(0, COLUMNS)
+    gram = sums.gram + slot * (width + 1) * (width + 1)
+    totals = totals_of(rule, origin + slot, slot >= 0, tl.load(gram), tl.load(sums.n_obs + slot), slot < 0)
+    products = tl.load(gram + (j + 1) * (width + 1) + 1 + c, mask=c < width, other=0.0)
+    own, columns = _column_at(sums, totals, slot, width, j), _column_at(sums, totals, slot, width, c)
+    row = _entry(rule, totals, products, own, columns)
+    row += tl.where(c != j, 0.0, tl.where(c < width - 1, totals.ridge, _margin(row)))
+    tl.store(out + (slot * width + j) * width + c, row, mask=c < width)
+
+
+@triton.jit
 def _subtract(
     rows: tl.tuple, block: tl.tuple, finished: tl.tensor, above: tl.tuple, reciprocal: tl.tensor
 ) -> tuple[tl.tuple, tl.tuple]:
@@ -92,6 +113,22 @@ def _subtract(
             entries += (block[t][s] - multiplier * above[s],)
         new_block += (entries,)
     return new_rows, new_block
+
+
+@triton.jit
+def _subtract_finished(
+    rows: tl.tuple, block: tl.tuple, scratch: tl.tensor, c: tl.tensor, top: tl.tensor, width: tl.tensor
+) -> tuple[tl.tuple, tl.tuple]:
+    """The same for all the rows before `top`."""
+    beyond = (c >= top + _STEP) & (c < width)
+    for k in tl.range(top, loop_unroll_factor=2):
+        source = scratch + k * (width + 1)
+        above: tl.tuple = ()
+        for t in tl.static_range(_STEP):
+            above += (tl.load(source + (top + t)),)
+        finished = tl.load(source + c, mask=(c <= k) | beyond, other=0.0)
+        rows, block = _subtract(rows, block, finished, above, tl.load(source + width))
+    return rows, block
 
 
 @triton.jit
@@ -139,13 +176,14 @@ def _store_basis_row(
     tl.store(out.pivots + place + c, pivot, mask=writes & (c == 0))
 
 
-@triton.jit(do_not_specialize=["origin", "first", "last", "width"])
+@triton.jit(do_not_specialize=["first", "last", "width"])
 def wide_factor(
     sums: Sums,
     rule: RuleView,
     out: Solution,
     scratch: tl.tensor,
-    origin: tl.tensor,
+    roots: tl.tensor,
+    undone: tl.tensor,
     first: tl.tensor,
     last: tl.tensor,
     width: tl.tensor,
@@ -153,16 +191,22 @@ def wide_factor(
     DEPTH: tl.constexpr,
     THREADS: tl.constexpr,
 ) -> None:
-    """Solve items `first:last`. Item `origin` has the first slot of `sums`, and `width` is d + 1.
+    """Solve items `first:last`. The first has the first slot of `sums`, and `width` is d + 1.
 
     `scratch` has `width` rows for each item of each program. Each ends with the reciprocal of its pivot.
+    In its place may come `roots`, the inverse Cholesky factors of `centre_moments`. They hold only if every
+    column is kept, so other items are marked `undone`, for a launch with scratch that passes over the rest.
     """
     place, lane = lane_items(tl.program_id(0), LANES, THREADS)
     place, lane = place[:, None], lane[:, None]
     live, item = first + place < last, tl.minimum(first + place, last - 1)
-    slot, pitch, n_features = item - origin, width + 1, width - 1
+    slot, pitch, n_features = item - first, width + 1, width - 1
     c = lane + LANES * tl.arange(0, DEPTH)[None, :]
-    scratch += place * width * pitch
+    if roots is None:
+        scratch += place * width * pitch
+        if undone is not None:  # noqa: SIM102
+            if tl.max(tl.load(undone + slot)) == 0:
+                return
 
     gram, inside = sums.gram + slot * pitch * pitch, tl.minimum(c, n_features)
     poisoned = tl.load(sums.poisoned + slot) != 0
@@ -197,18 +241,18 @@ def wide_factor(
     for top in range(width - (width + _STEP - 1) // _STEP * _STEP, width, _STEP):
         rows, block = _start_rows(sums, rule, totals, slot, width, c, columns, top)
         moment = block[_STEP - 1][_STEP - 1]
-        beyond = (c >= top + _STEP) & (c < width)
-        for k in tl.range(top, loop_unroll_factor=2):
-            source = scratch + k * pitch
-            above: tl.tuple = ()
-            for t in tl.static_range(_STEP):
-                above += (tl.load(source + (top + t)),)
-            finished = tl.load(source + c, mask=(c <= k) | beyond, other=0.0)
-            rows, block = _subtract(rows, block, finished, above, tl.load(source + width))
+        if roots is None:
+            rows, block = _subtract_finished(rows, block, scratch, c, top, width)
         for t in tl.static_range(_STEP):
             j = tl.cast(top, tl.int32) + t
-            row, left = tl.where(c == j, 1.0, rows[0]), block[0][0]
-            inverse, own = tl.where(c <= j, row, 0.0), scratch + j * pitch
+            if roots is None:
+                row, left, own = tl.where(c == j, 1.0, rows[0]), block[0][0], scratch + j * pitch
+            else:
+                own = roots + (slot * width + j) * width
+                size = 1.0 / tl.load(own + j, mask=slot * 0 + j >= 0, other=1.0)
+                row = tl.where(c == j, 1.0, tl.load(own + c, mask=c < j, other=0.0) * size)
+                left = size * size - tl.where(j < n_features, totals.ridge, _margin(moment))
+            inverse = tl.where(c <= j, row, 0.0)
             if rule.carried is None:
                 noise = _row_sum(tl.where(c <= j, tl.abs(row) * noises, 0.0), LANES)
             else:
@@ -232,11 +276,12 @@ def wide_factor(
                     )
                     tl.store(root + has_intercept + c, unit * inverse, mask=live & feature & (c < n_features))
                     tl.store(root, 0.0 - unit * mean, mask=live & feature & (lane == 0) & rule.intercept)
-            tl.store(own + c, row, mask=feature & (c < width))
-            tl.store(own + width, reciprocal, mask=feature & (lane == 0))
+            if roots is None:
+                tl.store(own + c, row, mask=feature & (c < width))
+                tl.store(own + width, reciprocal, mask=feature & (lane == 0))
             if out.basis is not None:
                 _store_basis_row(out, item, live & feature, c, width, j, inverse, tl.where(kept, pivot, 0.0))
-            if t < _STEP - 1:
+            if roots is None and t < _STEP - 1:
                 rows, block = _subtract_first(rows, block, row, kept, reciprocal)
         tl.debug_barrier()
 
@@ -250,7 +295,11 @@ def wide_factor(
     outcome = conclude(rule, totals, target, _row_sum(coef * coef, LANES), rank, flagged, n_params)
     intercept = _row_sum(tl.where(c < width, inverse * means, 0.0), LANES)
     store_param(out, item * n_params, or_nan(outcome[1], intercept), live & (lane == 0) & rule.intercept)
-    known = outcome[1] & (tl.load(scratch + c * pitch + width, mask=c < n_features, other=0.0) > 0)
+    known = outcome[1]
+    if roots is None:
+        known &= tl.load(scratch + c * pitch + width, mask=c < n_features, other=0.0) > 0
+    else:
+        tl.store(undone + slot, 1, mask=live & (lane == 0) & (rank < n_params))
     store_param(out, item * n_params + has_intercept + c, or_nan(known, coef), live & (c < n_features))
     if out.centre is not None:
         tl.store(out.centre + item * width + c, tl.where(rule.intercept, means, 0.0), mask=live & (c < width))
