@@ -49,8 +49,10 @@ def cases(quick: bool) -> Iterator[Case]:
     yield case("dense", Dense(size(200_000, 5), 252, 5), 6.5, 3.5)
     yield case("dense", Dense(size(100_000, 5), 256, 8), 4, 3)
     yield case("dense", Dense(size(20_000, 5), 1024, 16), 3, 2)
-    yield case("dense", Dense(size(8_000, 5), 1024, 32), 2, 1.5)
+    yield case("dense", Dense(size(8_000, 5), 1024, 32), 1.7, 1.5)
     yield case("dense", Dense(size(2_000, 5), 2048, 64), 1.5, 1)
+    yield case("dense", Dense(size(1_000, 5), 2048, 128), 0.75, 0.8)
+    yield case("dense", Dense(size(100, 5), 512 if quick else 4096, 256 if quick else 512), 0.8, 0.6)
     yield case("dense", Noisy(size(100_000, 5), 252, 5, 1.0, **DOUBLE), 4.5, 3)
     yield case("dense", Dense(size(100_000, 5), 252, 5, **DOUBLE), 3, 2.5)
     yield case("dense", Dense(1, size(20_000_000), 8), 3, 2)
@@ -63,14 +65,15 @@ def cases(quick: bool) -> Iterator[Case]:
     yield case("sgd", Sgd(size(4_000, 20), 2048, 64, 64, 10), 3, 8)
     yield case("sgd", Sgd(1, 1000, 2, 50, 10), 3, 1)
 
-    yield case("shared", Shared(size(2_000_000, 20), 300, 1, 0.2), 7, 4)
-    yield case("shared", Shared(size(500_000, 20), 500, 8, 0.1), 3, 2)
-    yield case("shared", Shared(size(20_000, 20), 288, 97, 0.1), 1)
-    yield case("shared", Shared(size(500_000, 20), 500, 8, 0), 0.8, 0.5)
+    yield case("shared", Shared(size(2_000_000, 20), 300, 1, 0.2), 7, 5)
+    yield case("shared", Shared(size(500_000, 20), 500, 8, 0.1), 4, 3)
+    yield case("shared", Shared(size(20_000, 20), 288, 97, 0.1), 1, 2)
+    yield case("shared", Shared(size(500_000, 20), 500, 8, 0), 1, 0.8)
 
     yield case("groups", Groups(size(500_000, 10), 3, **DOUBLE), 10, 6)
     yield case("groups", Groups(size(500_000, 10), 3, shuffled=True, **DOUBLE), 3, 3)
-    yield case("rolling", Rolling(size(2_000, 10), 5000, 3, 252, **DOUBLE), 20, 5)
+    yield case("rolling", Rolling(size(2_000, 10), 5000, 3, 252, **DOUBLE), 12, 10)
+    yield case("rolling", Rolling(size(1_000, 10), 5000, 6, 252, **DOUBLE), None)
 
     for name, options in OPTIONS.items():
         target = 1 if name in ("standardize", "5 rates") else None

@@ -29,7 +29,7 @@ class Rows(NamedTuple):
     starts: Tensor | None = None  # (items,)
     stops: Tensor | None = None  # (items,)
     index: Tensor | None = None  # type: ignore[assignment]  # (positions,)
-    cut: int = 0  # for moments alone: each dense problem is so many items, of `longest` rows at most
+    cut: int = 0  # for moments and runs alone: each dense problem is so many items, of `longest` rows at most
 
     @property
     def n_features(self) -> int:
@@ -79,6 +79,11 @@ class Rows(NamedTuple):
 
     def take(self, items: Tensor | slice) -> "Rows":
         """Some of the items, in the order given. No data moves."""
+        if self.cut:
+            numbers = torch.arange(self.n_items, device=self.device)[items]
+            starts = numbers % self.cut * self.longest
+            stops = (starts + self.longest).clamp_(max=self.y.shape[-1])
+            return self._replace(cut=0, problems=numbers // self.cut, starts=starts, stops=stops)
         if self.problems is not None:
             problems: Tensor | None = self.problems[items]
         elif self.starts is not None and self.y.ndim == 1:

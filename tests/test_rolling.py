@@ -13,7 +13,7 @@ from test_reference_data import NIST_DIGITS, correct_digits
 import gpureg
 from gpureg import Status
 from gpureg.core import backends, chunks
-from gpureg.rolling import sliding
+from gpureg.rolling import runs, sliding
 
 
 @pytest.fixture
@@ -283,7 +283,7 @@ def test_a_long_series_goes_in_segments(compiled_target, rng, monkeypatch, layou
     X[50, 0] = 1e200
     options = {"window": 6, "order": rng.permutation(100), "ridge": 0.5, **layout}
     whole = compiled_target.run(gpureg.fit_rolling, X, y, **options)
-    monkeypatch.setattr(sliding, "_RUNS_AT_ONCE", 3)
+    monkeypatch.setattr(runs, "_RUNS_AT_ONCE", 3)
     assert_array_equal(compiled_target.run(gpureg.fit_rolling, X, y, **options).params, whole.params)
 
 
@@ -352,7 +352,7 @@ def test_new_york_weather(compiled_target, reference_data):
     ("options", "error", "message"),
     [
         ({"window": 0}, ValueError, "at least 1"),
-        ({"window": "30D"}, TypeError, "whole number"),
+        ({"window": 2.5}, TypeError, "whole number"),
         ({"halflife": 0}, ValueError, "above 0"),
         ({"cov": "HC1"}, ValueError, "'classical'"),
         ({"cov": "classical", "ridge": 1.0}, ValueError, "ridge"),

@@ -16,7 +16,7 @@ from gpureg.kernels.cuda import labels
 from gpureg.kernels.predictions import Predictors
 from gpureg.kernels.records import Estimated, Forms, RowGradients, Rule, Sandwich, Solution, Sums, Tests
 from gpureg.kernels.rows import Rows
-from gpureg.kernels.windows import Extras, Runs, Window
+from gpureg.kernels.windows import Calendar, Extras, Runs, Window
 
 F32, F64 = torch.float32, torch.float64
 CAPPED = 64  # bytes that wide moments may spill: their registers are capped, to fit more warps
@@ -109,22 +109,30 @@ def cross(rows):
     cuda.cross(rows, empty(rows.longest, rows.n_features + 1), empty(rows.longest), True)
 
 
-def roll(rows, window, ridge=False, cov=False):
-    """Each item stands for one run."""
-    runs, window = Runs(rows, empty(rows.n_items, dtype=torch.int64)), Window(window, 1.0, 0, 31)
+def _runs(rows, window, halflife, dated, ridge, cov):
+    """Each item stands for one run, unless the rows are dense."""
+    counts, run_rows = empty(rows.n_items, dtype=torch.int64), min(32, 1 << window.bit_length() - 1)
+    runs = Runs(rows, counts, Calendar(*[counts] * 7) if dated else None)
+    if rows.starts is None and rows.problems is None:
+        runs = Runs(rows._replace(cut=-(-rows.longest // run_rows), longest=run_rows), None)
+    rule = _rule(rows, ridge, root=cov)._replace(keep_factor=False, precise=True)
+    extras = Extras(empty(1, dtype=torch.bool), *[empty(1)] * (2 * halflife))
+    out = _solution(rows, rule)._replace(centre=None)
+    return runs, Window.of_rows(window, 0.1 * halflife, 0, run_rows), rule, out, extras
+
+
+def roll(rows, window, ridge=False, cov=False, dated=False):
+    runs, window, *rest = _runs(rows, window, dated, dated, ridge, cov)
     cores = None
     if window.core_runs:
         triangles = cuda.summarise(runs, window)
         cores = cuda.join(runs, window, triangles, triangles, 1)
-    rule = _rule(rows, ridge, root=cov)._replace(keep_factor=False, precise=True)
-    cuda.roll(
-        runs,
-        window,
-        cores,
-        rule,
-        _solution(rows, rule)._replace(centre=None),
-        Extras(empty(1, dtype=torch.bool)),
-    )
+    cuda.roll(runs, window, cores, empty(10, dtype=torch.int64) if rows.n_features <= 8 else None, *rest)
+
+
+def scan(rows, window, halflife=False, ridge=False, cov=False, dated=False):
+    runs, window, *rest = _runs(rows, window, halflife, dated, ridge, cov)
+    cuda.scan(runs, window, empty(100) if window.length > 1000 else None, *rest)
 
 
 def backward(rows, wanted, n_forms=2):
@@ -239,7 +247,7 @@ VARIANTS = {
     "backward d2048": Variant(lambda: backward(dense(2, 100, 2048), "x y totals"), may_spill=True),
     "cross d8 time first": Variant(lambda: cross(time_first(10_000, 500, 8))),
     "cross d20": Variant(lambda: cross(dense(100, 500, 20, F64))),
-    "roll d3": Variant(lambda: roll(dense(100, 5000, 3, F64).split(31)[0], 252)),
+    "roll d3": Variant(lambda: roll(dense(100, 5000, 3, F64), 252)),
     "roll d4 weighted groups": Variant(
         lambda: roll(groups(100, 31, 4, F32, weighted=True), 31, cov=True), spilled_bytes=160
     ),
@@ -294,6 +302,12 @@ VARIANTS = {
     "stages d2": Variant(lambda: stages(2)),
     "stages d300 float64": Variant(lambda: stages(300, dtype=F64)),
     "stages d40 without moments": Variant(lambda: stages(40, moments=False)),
+    "scan d3": Variant(lambda: scan(dense(100, 5000, 3, F64), 252)),
+    "scan d1 short": Variant(lambda: scan(time_first(100, 5000, 1), 5, ridge=True)),
+    "scan d5 with errors": Variant(lambda: scan(dense(100, 5000, 5), 60, cov=True)),
+    "scan d2 dated": Variant(lambda: scan(groups(100, 80, 2, weighted=True), 5000, True, dated=True)),
+    "scan d8": Variant(lambda: scan(dense(100, 5000, 8), 252)),
+    "roll d2 dated": Variant(lambda: roll(groups(100, 31, 2), 252, dated=True)),
     "shared d8": Variant(lambda: solve(time_first(10_001, 500, 8)), spilled_bytes=32),
     "shared d3 float64": Variant(lambda: solve(time_first(10_000, 500, 3, F64), root=True)),
     "shared d20": Variant(lambda: solve(time_first(1000, 300, 20)), spilled_bytes=32),

@@ -19,6 +19,7 @@ from ..inputs.labelling import Labelling, for_each_problem
 from ..inputs.labels import category_ranks
 from ..inputs.numbers import Numbers, of_columns, read
 from ..results.tables import named_results
+from ..rolling.solver import Sliding
 from .methods import fit_function
 from .times import counted_in, with_plain_dates
 
@@ -73,6 +74,9 @@ def fit_xarray(
         if dim not in feature.dims:
             raise ValueError(f"{titles[name]} has dimensions {feature.dims}, without {dim!r}.")
     features, attrs = counted_in(time_unit, features, y[dim])
+    is_dated = method == "rolling" and Sliding.of(options.get("window"), options.get("halflife")).is_dated
+    if is_dated and options.get("order") is None:
+        options["order"] = y[dim]
     labelled = _labelled_options(xr, options, y, dim)
     for name, feature in features.items():
         as_tensor(np.empty(0, feature.dtype), titles[name])  # which refuses all but numbers

@@ -1,16 +1,14 @@
 """`fit_rolling`: one exact fit for each row, on the window that ends there."""
 
-import functools
+from datetime import timedelta
 from typing import cast
 
 import torch
 
-from ..core import checks
 from ..core.arrays import Array
 from ..inputs.spec import Inputs, spec_of
-from ..kernels.windows import ENDLESS
 from ..rolling.result import RollingFit
-from ..rolling.solver import roll
+from ..rolling.solver import Sliding
 from .dispatch import run
 
 
@@ -18,8 +16,8 @@ def fit_rolling(
     X: Array,
     y: Array,
     *,
-    window: int | None = None,
-    halflife: float | None = None,
+    window: int | str | timedelta | None = None,
+    halflife: float | str | timedelta | None = None,
     order: Array | None = None,
     cov: str | None = None,
     groups: Array | None = None,
@@ -41,7 +39,8 @@ def fit_rolling(
         X: (..., n, d), or (n,) for one feature, with d up to 256.
         y: (..., n). Its leading axes broadcast against those of X.
         window: How many rows a fit covers, counting those left out. None covers all rows so far.
-        halflife: Weight a row by `0.5 ** (age / halflife)`, with its age counted in rows.
+            A duration, such as "365D", covers the rows so far whose `order` is in `(t - window, t]`.
+        halflife: Weight a row by `0.5 ** (age / halflife)`. Ages count rows, or time if it is a duration.
         order: (n,), or shaped like `y`: numbers, dates or text to sort each series by. Ties, and all
             rows by default, keep the input's order.
         cov: "classical", for standard errors.
@@ -55,9 +54,10 @@ def fit_rolling(
     >>> result.coef[:, 0].round(6).tolist()
     [nan, 1.0, 2.0, 3.0]
     """
-    length = None if window is None else min(ENDLESS, checks.whole_number("window", window, 1))
-    decay = 1.0 if halflife is None else 0.5 ** (1 / checks.number("halflife", halflife))
+    sliding = Sliding.of(window, halflife)
+    if sliding.is_dated and order is None:
+        raise TypeError("A window or halflife that is a duration needs each row's date. Pass them as order=.")
     spec = spec_of(axis, intercept, nan_policy, min_obs, device, cov)
     spec.check_classical("fit_rolling")
     inputs = Inputs(X, y, weights, groups, offsets, {"ridge": ridge}, order)
-    return cast(RollingFit, run(functools.partial(roll, length, decay), inputs, spec))
+    return cast(RollingFit, run(sliding.fit, inputs, spec))

@@ -24,8 +24,7 @@ def _refuse_duration(name: str, value: Any) -> None:
     """NumPy counts its durations among the integers."""
     if isinstance(value, np.timedelta64 | datetime.timedelta):
         raise TypeError(
-            f"{name} must be a plain number, not the duration {value!r}. Windows, half-lives and lags "
-            "count rows: pass the number of rows."
+            f"{name} must be a plain number, not the duration {value!r}. Only window and halflife may be."
         )
 
 

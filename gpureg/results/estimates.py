@@ -127,8 +127,7 @@ class Estimates:
 
     @property
     def _count(self) -> Tensor:
-        windows = self.tensors.windows
-        return self.tensors.n_obs if windows is None or windows.n_effective is None else windows.n_effective
+        return self.tensors.n_obs if self.tensors.n_effective is None else self.tensors.n_effective
 
     @cached_property
     def _freedom(self) -> Tensor:
@@ -155,8 +154,8 @@ class Estimates:
     def sigma(self) -> Array:
         """(...): the residual standard error."""
         values, divisor = self.tensors, self._divisor
-        if values.windows is not None and values.windows.decay_sum is not None:
-            divisor = divisor * (values.windows.decay_sum / self._count)
+        if values.decay_sum is not None:
+            divisor = divisor * (values.decay_sum / self._count)
         return self._out(values.residual_norm / divisor.sqrt())
 
     @cached_property

@@ -26,8 +26,8 @@ def check_own_series(fit: Estimates, table: Any) -> None:
     given = match_groups(labels, keys, frames.labels_of(frames.named_columns(table, by), by))
     if (given[given >= 0, None] != (windows.place.cpu() >> GROUP_SHIFT).unique()).any():
         raise ValueError(
-            "This is the fit of one row of one series, but the frame holds other series. Select each with "
-            "fit.group(label)[-1], and pass it that series' rows."
+            "This is the fit of one row of one series, but the frame holds other series. Use fit.last(), "
+            "which holds the latest fit of each."
         )
 
 

@@ -40,8 +40,6 @@ class Windows(NamedTuple):
     place: Tensor  # where each row lies in its series
     left_out: Tensor  # whether it is unused
     row: Tensor | None = None  # its number in labelled input
-    n_effective: Tensor | None = None  # under a half-life, as in `Extras`
-    decay_sum: Tensor | None = None
 
 
 class Values(NamedTuple):
@@ -58,6 +56,8 @@ class Values(NamedTuple):
     rounded: Tensor | None = None  # `params` in float32, from a kernel. The user gets these themselves.
     training: Training | None = None
     windows: Windows | None = None
+    n_effective: Tensor | None = None  # under a half-life, as in `Extras`
+    decay_sum: Tensor | None = None
     origin: Tensor | None = None  # (..., d + 1): where `params` and the covariance take the intercept
     n_rows: Tensor | None = None  # of groups: the rows offered, used or not
     group: Tensor | None = None  # the position of each problem's label

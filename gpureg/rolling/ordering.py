@@ -1,6 +1,7 @@
 """The order of the rows within each series of a rolling fit."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,32 +9,27 @@ from torch import Tensor
 
 from ..core.arrays import Array
 from ..inputs import shapes
-from ..inputs.groups import group_of_each_row, group_rows
+from ..inputs.groups import Grouping, group_of_each_row, group_rows
 from ..inputs.labels import category_ranks
 from ..kernels.rows import Rows
 
 
-def _ranks(order: Array, device: torch.device) -> Tensor:
-    """int64, shaped like `order`: different numbers that rise with it, and with the place among ties."""
-    shape = tuple(order.shape)
-    size = math.prod(shape)
-    grouping = group_rows(order if len(shape) == 1 else order.reshape(-1), size, device)
-    if (missing := size - int(grouping.offsets[-1])) > 0:
-        raise ValueError(
-            f"order is missing for {missing:,} rows, which then have no place. Drop or fill them."
-        )
-    ranks = torch.arange(size, device=device)
-    if grouping.index is not None:
-        ranks = torch.empty_like(ranks).scatter_(0, grouping.index, ranks)
-    return ranks.view(shape)
+class Order(NamedTuple):
+    ranks: Tensor  # different numbers that rise with it, and with the place among ties; (n,), or rows last
+    grouping: Grouping  # of its distinct values
+
+    def distinct_ranks(self) -> Tensor:
+        """Like `ranks`, but the place of each value among the distinct ones."""
+        return torch.repeat_interleave(self.grouping.offsets.diff(), output_size=self.ranks.numel())[
+            self.ranks
+        ]
 
 
-def _checked_ranks(order: Array, rows: Rows, axis: int) -> Tensor:
-    """The ranks with their rows last, and either one axis or as many as y."""
+def order_of(order: Array, rows: Rows, axis: int) -> Order:
     order = category_ranks(order)
     as_it_is = isinstance(order, Tensor) or len(getattr(order, "shape", ())) == 1
     given = order if as_it_is else np.asanyarray(order)  # a column keeps its time zone
-    sizes = list(given.shape)
+    sizes, size = list(given.shape), math.prod(given.shape)
     if len(sizes) > 1 and -len(sizes) <= axis < len(sizes):
         sizes.append(sizes.pop(axis))
     if sizes[-1:] != [rows.y.shape[-1]] or shapes.broadcast(sizes, rows.y.shape) != rows.y.shape:
@@ -41,19 +37,24 @@ def _checked_ranks(order: Array, rows: Rows, axis: int) -> Tensor:
             f"order has shape {tuple(given.shape)}. Pass one value for each row, ({rows.y.shape[-1]},), or "
             "for each value of y."
         )
-    ranks = _ranks(given, rows.device)
-    return ranks if ranks.ndim == 1 else ranks.movedim(axis, -1)
+    grouping = group_rows(given if len(sizes) == 1 else given.reshape(-1), size, rows.device)
+    if (missing := size - int(grouping.offsets[-1])) > 0:
+        raise ValueError(
+            f"order is missing for {missing:,} rows, which then have no place. Drop or fill them."
+        )
+    ranks = torch.arange(size, device=rows.device)
+    if grouping.index is not None:
+        ranks = torch.empty_like(ranks).scatter_(0, grouping.index, ranks)
+    return Order(ranks if len(sizes) == 1 else ranks.view(given.shape).movedim(axis, -1), grouping)
 
 
-def dense_order(order: Array, rows: Rows, axis: int) -> Tensor | None:
+def dense_order(ranks: Tensor) -> Tensor | None:
     """The row at each position, in a shape that broadcasts to y's; None if that is the position itself."""
-    ranks = _checked_ranks(order, rows, axis)
     return ranks.argsort(-1).contiguous() if (ranks.diff() < 0).any() else None
 
 
-def grouped_order(order: Array, rows: Rows, axis: int) -> Rows:
-    """`rows`, with each group's rows sorted by `order`."""
-    ranks = _checked_ranks(order, rows, axis)
+def grouped_order(ranks: Tensor, rows: Rows) -> Rows:
+    """`rows`, with each group's rows sorted by `ranks`."""
     keys = torch.repeat_interleave(rows.lengths()).mul_(len(ranks))
     keys += ranks if rows.index is None else ranks[rows.index]
     if not (keys.diff() < 0).any():

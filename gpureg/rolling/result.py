@@ -1,6 +1,7 @@
 """`RollingFit`: a `Fit` whose last axis runs over the rows of the data."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 from ..core import checks
 from ..core.arrays import Array, is_lazy, unexpanded
 from ..core.columns import is_frame, native
+from ..core.records import mapped, put
 from ..core.tracing import untraced
 from ..inputs import frames, shapes
 from ..inputs.axes import are_equal, axes_of
@@ -21,13 +23,11 @@ from ..kernels.windows import GROUP_SHIFT
 from ..results import prediction
 from ..results.fit import Fit
 from ..results.frame_prediction import frame_residuals
-from ..results.values import FittedFrame, Windows
+from ..results.tables import taken_rows
+from ..results.values import FittedFrame, Values, Windows
 from . import ordering
 
-_FOR_NEW_ROWS = (
-    "For new rows, select one fit first: fit[..., -1], or fit.group(label)[-1] for each series of a grouped "
-    "fit. That is the last input row's; with order=, the latest is at the row whose order is greatest."
-)
+_FOR_NEW_ROWS = "For new rows, use fit.last(), the latest fit of each series, or one row, as in fit[..., -1]."
 
 
 def places_of(rows: Rows, index: Tensor | None) -> Tensor:
@@ -55,6 +55,19 @@ def _earlier(places: Tensor, lag: int) -> tuple[Tensor, Tensor]:
 def _takes_all_series(key: Any) -> bool:
     leading = key[:-1] if isinstance(key, tuple) else ()
     return all(part is ... or (isinstance(part, slice) and part == slice(None)) for part in leading)
+
+
+def _without_rows(like: Values, shape: tuple[int, ...]) -> Values:
+    """The values of so many problems that have no rows."""
+
+    def blank(field: Tensor) -> Tensor:
+        return field.new_full(
+            shape + field.shape[like.status.ndim :], math.nan if field.is_floating_point() else 0
+        )
+
+    values = mapped(blank, like)
+    values.status.fill_(Status.TOO_FEW_ROWS.value)
+    return values
 
 
 def _moved_rows(sign: str) -> ValueError:
@@ -89,12 +102,12 @@ def _keeps_rows(key: Any, ndim: int) -> bool:
 class RollingFit(Fit):
     """The result of `fit_rolling`: a `Fit` of shape (..., n), or (N,) for groups, in the input's row order.
 
-    Selecting series or ranges of rows gives a `RollingFit`. Selecting one row, as in `fit[..., -1]`,
+    Selecting series or ranges of rows gives a `RollingFit`. Selecting one row, or `last()`,
     gives a plain `Fit`, which predicts any new rows.
 
     >>> import gpureg
     >>> fit = gpureg.fit_rolling([0, 1, 2, 3], [0, 1, 3, 6], window=2)
-    >>> fit.predict([0, 1, 2, 3], lag=1).round(6).tolist(), fit[-1].predict([4]).round(6).tolist()
+    >>> fit.predict([0, 1, 2, 3], lag=1).round(6).tolist(), fit.last().predict([4]).round(6).tolist()
     ([nan, nan, 2.0, 5.0], [9.0])
     """
 
@@ -210,3 +223,44 @@ class RollingFit(Fit):
         position = position_of(labels, self.setup.labelling.keys, label)
         members = self._windows.place[(0,) * (len(self.shape) - 1)] >> GROUP_SHIFT == position
         return RollingFit(self[..., members].tensors, self.setup._replace(labels=None))
+
+    @untraced
+    def last(self) -> Fit:
+        """Each series' latest fit by `order`, as a plain `Fit` of shape (...), or (G,) with its `groups`.
+
+        >>> import gpureg
+        >>> fit = gpureg.fit_rolling([0, 1, 2, 0, 1], [0, 1, 3, 5, 4], groups=list("aaabb"), window=2)
+        >>> fit.last().predict([3, 3], ["a", "b"]).round(6).tolist()
+        [5.0, 2.0]
+        """
+        setup, places, source = self.setup, self._windows.place, self.setup.source
+        values, keys = self.tensors._replace(windows=None), None
+        if setup.labels is None:
+            every = np.indices(self.shape[:-1], sparse=True)
+            latest = (
+                self[(*every, unexpanded(places).argmax(-1))].tensors._replace(windows=None)
+                if places.numel()
+                else _without_rows(values, self.shape[:-1])
+            )
+        else:
+            if len(self.shape) > 1:
+                raise ValueError("This selection has repeated the table's rows. Call last() before indexing.")
+            ranked, order = places.sort()
+            groups = ranked >> GROUP_SHIFT
+            is_last = (groups.diff(append=groups.new_full((1,), -2)) != 0) & (groups >= 0)
+            rows, groups = order[is_last], groups[is_last]
+            latest = mapped(lambda field: field[rows], values)._replace(group=groups)
+            if source is None:  # series without rows keep their places
+                whole = _without_rows(latest, (len(setup.labels),))
+                put(whole, groups, latest)
+                latest = whole._replace(group=torch.arange(len(setup.labels), device=places.device))
+            elif self._windows.row is not None:
+                # The keys of a plain fit have a row for each label.
+                examples = places.new_zeros(len(setup.labels)).index_copy_(0, groups, self._windows.row[rows])
+                keys = taken_rows(source.library, source.keys, examples.numpy(force=True))
+        setup = setup._replace(
+            method="exact",
+            labelling=setup.labelling._replace(rows=None),
+            source=source and source._replace(keys=keys),
+        )
+        return Fit(latest._replace(n_rows=latest.n_obs), setup)

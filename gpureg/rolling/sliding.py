@@ -1,8 +1,9 @@
-"""The fit that ends at each row of resident series, on either back end."""
+"""The fit that ends at each row of resident series. `kernels/windows.py` gives the method."""
 
 import torch
 from torch import Tensor
 
+from ..algebra.data import hides_constant
 from ..algebra.local import LocalData
 from ..algebra.solver import any_flagged, solve
 from ..core.backends import kernels_for
@@ -11,70 +12,66 @@ from ..core.staging import row_numbers
 from ..kernels.records import Rule, Solution
 from ..kernels.rows import Rows
 from ..kernels.rules import Status
-from ..kernels.windows import ENDLESS, Extras, Runs, Window, triangle_size
+from ..kernels.windows import LONGEST_SCANNED, Extras, Runs, Window
+from .runs import Timeline, counted_runs, dated_runs
 
-_SUMMARY_BYTES = 1 << 27  # for one series; four such arrays are alive at once
-_RUNS_AT_ONCE = 1 << 21  # of one series
 _LONGEST_RESCALED = 1 << 12  # refitting costs a pass over the window, so longer ones stay ILL_CONDITIONED
 _RESCALED_VALUES = 1 << 21  # at once
 
 
-def window_of(length: int, decay: float, warm_up: int, rows: Rows, device: torch.device) -> Window:
-    """Choose runs that nearly divide the window. Only a huge series lengthens them, to bound memory."""
-    fewest_runs = _SUMMARY_BYTES // (8 * triangle_size(rows.n_features))
-    most = max(kernels_for(device).longest_run(rows.n_features), rows.longest // fewest_runs)
-    return Window(length, decay, warm_up, most if length == ENDLESS else length // -(-length // most))
-
-
-def scratch_bytes(rows: Rows, window: Window) -> float:
-    """What a run takes besides the kernels' own scratch: its triangles, and its place."""
-    return 8.0 * (12 + (4 * triangle_size(rows.n_features) if window.core_runs else 0))
-
-
 def _cores(runs: Runs, window: Window, longest: int) -> Tensor | None:
-    """For each run, the triangle of the `core_runs` runs that end with it, merged by doubling."""
-    earlier = (longest - 1) // window.run_rows  # the most runs that come before another
-    if not earlier or not window.core_runs:
+    """For each run, the triangle of the next run's core, merged by doubling."""
+    dated, wanted = runs.calendar is not None, window.core_runs
+    earlier = wanted if dated else (longest - 1) // window.run_rows  # the most runs that come before another
+    if not earlier or not wanted:
         return None
+    if not dated and wanted >= earlier:  # every core reaches the start, so one more run does no harm
+        wanted = 1 << (earlier - 1).bit_length()
     kernels = kernels_for(runs.rows.device)
-    wanted = window.core_runs if window.core_runs < earlier else 1 << (earlier - 1).bit_length()
-    blocks, cores, covered = kernels.summarise(runs, window), None, 0
+    blocks, covered = kernels.summarise(runs, window), 0
+    cores = torch.zeros_like(blocks) if dated else None
     for bit in range(wanted.bit_length()):
         span = 1 << bit
         if bit:
             blocks = kernels.join(runs, window, blocks, blocks, span // 2)
-        if wanted & span:
+        if dated:
+            cores = kernels.join(runs, window, blocks, cores, 0, span)
+        elif wanted & span:
             cores = blocks if cores is None else kernels.join(runs, window, blocks, cores, covered)
             covered += span
     return cores
 
 
-def _refit(ends: Rows, places: Tensor, window: Window, rule: Rule, out: Solution) -> None:
-    """Solve each item of `ends` as a problem of its own, into `places` of the flat `out`."""
-    starts, stops = ends.ranges()
-    lengths, batch = stops - starts, ends.y.shape[:-1]
-    owners = torch.repeat_interleave(lengths)
+def _refit(ends: Rows, moments: Tensor, runs: Runs, window: Window, rule: Rule) -> Solution:
+    """Solve each item of `ends` as a problem of its own. `moments` place their last rows in the calendar."""
+    lengths, batch = ends.lengths(), ends.y.shape[:-1]
+    owners, lasts = torch.repeat_interleave(lengths), lengths.cumsum(0)
     problems = () if ends.problems is None or not batch else torch.unravel_index(ends.problems[owners], batch)
-    key, lasts = (*problems, row_numbers(ends)), lengths.cumsum(0)
-    ages = lasts[owners] - 1 - torch.arange(len(owners), device=ends.device)
-    weights = window.decay ** ages.double() * (1.0 if ends.weights is None else ends.weights[key])
+    key, ages = (
+        (*problems, row_numbers(ends)),
+        lasts[owners] - 1 - torch.arange(len(owners), device=ends.device),
+    )
+    if runs.calendar is not None:
+        ages = runs.calendar.times[moments[owners]] - runs.calendar.times[moments[owners] - ages]
+    weights = torch.exp(-window.rate * ages.double()) * (1.0 if ends.weights is None else ends.weights[key])
     table = Rows(ends.x[key], ends.y[key], weights, ends.longest, ends.omit_nan, None, lasts - lengths, lasts)
-    put(out, places, solve(LocalData(table, ends.device), rule))
+    return solve(LocalData(table, ends.device), rule)
 
 
-def _rescale_flagged(runs: Runs, window: Window, rule: Rule, out: Solution) -> None:
-    """Refit the windows whose squares overflow or vanish in float64. Finding them waits for the device."""
-    if not any_flagged(runs.rows.device):
-        return
-    rows, ndim = runs.rows, runs.rows.y.ndim
+def _rescale_flagged(runs: Runs, numbers: Tensor, window: Window, rule: Rule, out: Solution) -> None:
+    """Refit the windows of some runs whose squares overflow or vanish in float64."""
+    ndim, longest = runs.rows.y.ndim, min(window.length, _LONGEST_RESCALED)
     flat = mapped(lambda field: field.flatten(0, ndim - 1), out)
-    longest = min(window.length, _LONGEST_RESCALED)
-    at_once = max(1, _RESCALED_VALUES // (longest * (rows.n_features + 2)))
-    reachable = (runs.depth.clamp(max=window.length - 1) < longest).nonzero()[:, 0]
-    for some in reachable.split(max(1, _RESCALED_VALUES // window.run_rows)):
-        singles, owners = rows.take(some).split(1)
-        owners, (positions, stops) = some[owners], singles.ranges()
-        lengths = (runs.depth[owners] + stops - rows.ranges()[0][owners]).clamp_(max=window.length)
+    at_once = max(1, _RESCALED_VALUES // (longest * (runs.rows.n_features + 2)))
+    for some in numbers.split(max(1, _RESCALED_VALUES // window.run_rows)):
+        rows = runs.rows.take(some)
+        singles, owners = rows.split(1)
+        firsts, (positions, stops) = rows.ranges()[0], singles.ranges()
+        moments = (firsts if runs.depth is None else runs.depth[some])[owners] + positions - firsts[owners]
+        lengths = (moments + 1).clamp_(max=window.length)
+        if runs.calendar is not None:
+            moments = runs.calendar.firsts[some][owners] + positions - firsts[owners]
+            lengths = runs.calendar.reach[moments] + 1
         present = ((stops > positions) & (lengths <= longest)).nonzero()[:, 0]
         places = row_numbers(singles.take(present))
         if singles.problems is not None and ndim > 1:
@@ -83,29 +80,38 @@ def _rescale_flagged(runs: Runs, window: Window, rule: Rule, out: Solution) -> N
         ends = singles._replace(starts=stops - lengths, longest=longest)
         for chosen in flagged.split(at_once) if len(flagged) else ():
             items = present[chosen]
-            _refit(ends.take(items), places[chosen], window, rule.take(owners[items]), flat)
+            own = _refit(ends.take(items), moments[items], runs, window, rule.take(some[owners[items]]))
+            put(flat, places[chosen], own)
 
 
-def _runs(rows: Rows, window: Window, skipped: int, count: int) -> tuple[Runs, Tensor]:
-    """The runs of `count` rows of each series, after the `skipped` first, and the series of each run."""
-    part = rows
-    if count < rows.longest:
-        starts, stops = rows.ranges()
-        firsts, lasts = (torch.minimum(starts + end, stops) for end in (skipped, skipped + count))
-        part = rows.take(slice(None))._replace(starts=firsts, stops=lasts, longest=count)
-    pieces, owners = part.split(window.run_rows)
-    firsts = pieces.ranges()[0]
-    return Runs(pieces, firsts if rows.starts is None else firsts - rows.starts[owners]), owners
+def _fit_runs(runs: Runs, window: Window, longest: int, rule: Rule, out: Solution, extras: Extras) -> None:
+    """From moments; where those lose digits, from triangles; where those overflow, one by one."""
+    device, d = runs.rows.device, runs.rows.n_features
+    kernels, cores, chosen = kernels_for(device), None, None
+    if kernels.takes_scan(d) and window.run_rows <= LONGEST_SCANNED and not hides_constant(rule):
+        cores = _cores(runs, window, longest) if window.length > kernels.direct_rows(d) else None
+        doubtful = kernels.scan(runs, window, cores, rule, out, extras)
+        if not any_flagged(device) or not len(chosen := doubtful.nonzero()[:, 0]):
+            return
+    kernels.roll(
+        runs, window, _cores(runs, window, longest) if cores is None else cores, chosen, rule, out, extras
+    )
+    if any_flagged(device):
+        numbers = torch.arange(runs.rows.n_items, device=device) if chosen is None else chosen
+        _rescale_flagged(runs, numbers, window, rule, out)
 
 
-def fill_fits(rows: Rows, window: Window, rule: Rule, out: Solution, extras: Extras) -> None:
+def fill_fits(
+    rows: Rows, window: Window, timeline: Timeline | None, rule: Rule, out: Solution, extras: Extras
+) -> None:
     """Fit the window that ends at each row of each item, where an item is a whole series."""
     if not rows.longest or not rows.y.numel() or not rows.n_items:
         return
-    # Short windows make many runs, but runs without a core need nothing of each other.
-    step = rows.longest if window.core_runs else _RUNS_AT_ONCE * window.run_rows
-    for skipped in range(0, rows.longest, step):
-        runs, owners = _runs(rows, window, skipped, step)
-        own_rule = rule.take(owners)
-        kernels_for(rows.device).roll(runs, window, _cores(runs, window, rows.longest), own_rule, out, extras)
-        _rescale_flagged(runs, window, own_rule, out)
+    if timeline is not None:
+        runs, series, window = dated_runs(rows, window, timeline)
+        _fit_runs(runs, window, rows.longest, rule.take(series), out, extras)
+        return
+    for runs, owners in counted_runs(rows, window):
+        if owners is None and rule.ridge is not None:
+            owners = torch.arange(runs.rows.n_items, device=rows.device) // runs.rows.cut
+        _fit_runs(runs, window, rows.longest, rule if owners is None else rule.take(owners), out, extras)

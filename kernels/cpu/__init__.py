@@ -14,6 +14,7 @@ from .refine import refine
 from .residuals import residuals
 from .rolling import join, longest_run, roll, rotate_items, summarise
 from .sandwich import sandwich, takes_sandwich
+from .scan import direct_rows, scan, takes_scan
 from .sgd import sgd
 from .solve import ABSENT, prepared, solve, wait
 from .stages import each_item
@@ -26,6 +27,7 @@ __all__ = [
     "NAME",
     "cross",
     "descend",
+    "direct_rows",
     "each_item",
     "factor",
     "fit_forms",
@@ -45,11 +47,13 @@ __all__ = [
     "rotate_items",
     "row_order",
     "sandwich",
+    "scan",
     "sgd",
     "solve",
     "summarise",
     "t_tests",
     "takes_sandwich",
+    "takes_scan",
     "variances",
     "wait",
 ]

@@ -315,7 +315,8 @@ def fill_solution(
             pointer(rule.flag, np.int32(0))[0] = 1
         if out.has_constant:
             _scatter(pointer(out.has_constant, np.int8(0)), item, step, where(has_constant, 1.0, 0.0))
-        for k in range(columns if out.root or out.basis or any_lane(status >= INEXACT) else 0):
+        wants_centre = out.centre != 0 and (out.root != 0 or out.basis != 0 or any_lane(status >= INEXACT))
+        for k in range(columns if wants_centre else 0):
             mean = where(rule.intercept, load(work.mean, k * lanes, zero), 0.0)
             _scatter(pointer(out.centre, 0.0), item * columns + k, step * columns, mean)
         if out.root:

@@ -7,7 +7,7 @@ Adding a finite row of weight zero changes nothing, so lanes with nothing to add
 from ..windows import DECAY_SQUARES, DECAYS, FLAW, MEAN, N_OBS, SQUARES_UNIT, WEIGHT
 from .launch import inline
 from .rules import GIVENS, RANK
-from .simd import Pointer, Vector, advance, fma, keep_loops, load, splat, store
+from .simd import Pointer, Vector, advance, any_lane, fma, keep_loops, load, splat, store
 
 LANES = 8
 
@@ -53,10 +53,10 @@ def copy(source: Pointer, target: Pointer, count: int) -> None:
 
 
 @inline
-def fade(triangle: Pointer, columns: int, factor: float) -> None:
+def fade(triangle: Pointer, columns: int, factor: Vector) -> None:
     """Multiply every row's weight by `factor`."""
     keep_loops()
-    if factor != 1.0:
+    if any_lane(factor != 1.0):
         put(triangle, WEIGHT, get(triangle, WEIGHT) * factor)
         put(triangle, DECAYS, get(triangle, DECAYS) * factor)
         put(triangle, DECAY_SQUARES, get(triangle, DECAY_SQUARES) * factor * factor)
@@ -111,13 +111,13 @@ def _add_totals(triangle: Pointer, counts: tuple, flaw: Vector, weight: Vector) 
 
 @inline
 def add_row(
-    triangle: Pointer, columns: int, row: Pointer, n_obs: Vector, flaw: Vector, weight: Vector, decay: float
+    triangle: Pointer, columns: int, row: Pointer, n_obs: Vector, flaw: Vector, weight: Vector, decay: Vector
 ) -> None:
     """Add a row that has faded by `decay`. `row` is overwritten."""
     keep_loops()
     weight *= decay
     shares = _add_totals(
-        triangle, (n_obs, n_obs * decay, n_obs * (SQUARES_UNIT * decay * decay)), flaw, weight
+        triangle, (n_obs, n_obs * decay, n_obs * (decay * SQUARES_UNIT * decay)), flaw, weight
     )
     for k in range(columns):
         put(row, k, _move_mean(triangle, columns, k, get(row, k), zeros(), shares))

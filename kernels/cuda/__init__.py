@@ -15,6 +15,7 @@ from .refine import refine
 from .residuals import residuals
 from .rolling import join, longest_run, roll, rotate_items, summarise
 from .sandwich import sandwich, takes_sandwich
+from .scan import direct_rows, scan, takes_scan
 from .sgd import sgd
 from .solve import ABSENT, prepared, solve
 from .stages import each_item
@@ -27,6 +28,7 @@ __all__ = [
     "NAME",
     "cross",
     "descend",
+    "direct_rows",
     "each_item",
     "factor",
     "fit_forms",
@@ -46,11 +48,13 @@ __all__ = [
     "rotate_items",
     "row_order",
     "sandwich",
+    "scan",
     "sgd",
     "solve",
     "summarise",
     "t_tests",
     "takes_sandwich",
+    "takes_scan",
     "variances",
     "wait",
 ]

@@ -107,3 +107,9 @@ def keep(STORAGE: tl.constexpr, target: tl.tensor, triangle: tl.tuple) -> None:
     """Store a triangle for `loaded`."""
     for place in STORAGE.loop(STORAGE.size):
         tl.store(target + place * LANES, get(STORAGE, triangle, place))
+
+
+@triton.jit
+def place_of(STORAGE: tl.constexpr, triangles: tl.tensor, run: tl.tensor) -> tl.tensor:
+    """Where an int64 run's triangle starts in an array of shape (runs / LANES, size, LANES)."""
+    return triangles + (run // LANES * (STORAGE.size * LANES) + run % LANES)

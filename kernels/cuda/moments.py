@@ -23,19 +23,14 @@ def moments_between(rows: Rows, first: int, last: int) -> Sums:
         return sums
     if d <= plan.WIDEST_TILED:
         tiling = plan.wide(shape, gpu)
-        n_programs, threads = (
-            n_items * tiling.parts,
-            {"warps": tiling.warps, "maxnreg": tiling.registers},
-        )
+        arguments = reader, sums, first, plan.Tiling._make(map(tl.constexpr, tiling))
         launch(
             wide_moments,
-            n_programs,
+            n_items * tiling.parts,
             device,
-            reader,
-            sums,
-            first,
-            tiling._make(map(tl.constexpr, tiling)),
-            **threads,
+            *arguments,
+            warps=tiling.warps,
+            maxnreg=tiling.registers,
         )
     else:
         fill_by_products(rows, sums, first)

@@ -63,16 +63,18 @@ def _uncentred(totals: Totals, rows: tl.tuple, columns: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def factor_columns(sums: Sums, rule: RuleView, out: Solution, item: tl.tensor, writes: tl.tensor) -> None:
+def factor_columns(
+    sums: Sums, rule: RuleView, out: Solution, item: tl.tensor, writes: tl.tensor, owner: tl.tensor
+) -> tl.tensor:
     """Solve `sums`, tuples as `sum_columns` gives them, into `out[item]` where `writes` is true.
 
-    The factor is not kept.
+    The ridge is that of `owner`, and the factor is not kept. Returns the status.
     """
     D: tl.constexpr = len(sums.shift) - 1
     FIRST: tl.constexpr = 1 if out.has_constant is None else 0  # the place of the first coefficient
     P: tl.constexpr = D + FIRST
     gram, zero = sums.gram, tl.full(item.shape, 0.0, tl.float64)
-    totals = totals_of(rule, item, writes, gram[0][0], sums.n_obs, sums.poisoned)
+    totals = totals_of(rule, owner, writes, gram[0][0], sums.n_obs, sums.poisoned)
     columns: tl.tuple = ()
     scales: tl.tuple = ()
     rows: tl.tuple = ()
@@ -104,7 +106,8 @@ def factor_columns(sums: Sums, rule: RuleView, out: Solution, item: tl.tensor, w
         norms: tl.tuple = ()
         for i in tl.static_range(D + 1):
             norms += (scales[i][3],)
-        store_run(out.centre + item * (D + 1), norms, writes)  # for now, to free their registers
+        if out.centre is not None:
+            store_run(out.centre + item * (D + 1), norms, writes)  # for now, to free their registers
     tss, explained = rows[D][D], zero
     if ~rule.intercept:
         rows = _uncentred(totals, rows, columns)
@@ -160,6 +163,11 @@ def factor_columns(sums: Sums, rule: RuleView, out: Solution, item: tl.tensor, w
     store_run(out.params + item * P, params, writes)
     if out.rounded is not None:
         store_run(out.rounded + item * P, params, writes)
+    if out.root is not None and out.centre is None:
+        terms = norms[D]
+        for k in tl.static_range(D):
+            terms += tl.abs(negated[k]) * norms[k]
+        tl.store(out.rounding + item, terms * ARITHMETIC_EPS, mask=writes)
     if out.centre is not None:
         centre, wanted = out.centre + item * (D + 1), writes
         if out.root is None:
@@ -177,3 +185,4 @@ def factor_columns(sums: Sums, rule: RuleView, out: Solution, item: tl.tensor, w
         if out.root is not None or tl.max(wanted.to(tl.int32)) > 0:
             store_run(centre, means, wanted)
     store_outcome(rule, out, item, writes, totals.n_obs, outcome)
+    return outcome[0]

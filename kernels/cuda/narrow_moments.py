@@ -9,17 +9,22 @@ from .reader import Reader, Span, locate, read_columns
 
 
 @triton.jit
-def _first_used_row(
-    reader: Reader, span: Span, lane: tl.tensor, D: tl.constexpr, LANES: tl.constexpr
+def first_used_row(
+    reader: Reader,
+    span: Span,
+    length: tl.tensor,
+    lane: tl.tensor,
+    D: tl.constexpr,
+    LANES: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> tl.tuple:
-    """x and y of each item's first used row, or zeros if there is none."""
-    length = (span.stop - span.start).to(tl.int32)
+    """x and y of the first used row among `length` that lie STEP apart from each start, or else zeros."""
     found: tl.tuple = (tl.full(lane.shape, 0.0, reader.x.dtype.element_ty),) * D
     found += (tl.full(lane.shape, 0.0, reader.y.dtype.element_ty),)
     first, searched, searching = length, 0, True
     while searching:
         t = searched + lane
-        values, _weight, used, _poison = read_columns(reader, span, span.start + t, t < first, D)
+        values, _weight, used, _poison = read_columns(reader, span, span.start + t * STEP, t < first, D)
         first = lane_min(tl.where(used, t, first), LANES)
         updated: tl.tuple = ()
         for j in tl.static_range(D + 1):
@@ -34,7 +39,7 @@ def _first_used_row(
 
 
 @triton.jit
-def _add_row(reader: Reader, gram: tl.tuple, shift: tl.tuple, row: tl.tuple) -> tl.tuple:
+def add_products(reader: Reader, gram: tl.tuple, shift: tl.tuple, row: tl.tuple) -> tl.tuple:
     values, weight, used, _ = row
     weight = tl.where(used, weight, 0.0).to(tl.float64)
     weighted: tl.tuple = ()
@@ -57,7 +62,7 @@ def sum_columns(
     reader: Reader, span: Span, lane: tl.tensor, D: tl.constexpr, LANES: tl.constexpr, UNROLL: tl.constexpr
 ) -> Sums:
     """`Sums` in every lane of each item, as tuples: `gram[i][j]` is there for j <= i."""
-    first_row = _first_used_row(reader, span, lane, D, LANES)
+    first_row = first_used_row(reader, span, (span.stop - span.start).to(tl.int32), lane, D, LANES, 1)
     position, remaining = span.start + lane, (span.stop - span.start).to(tl.int32) - lane
     gram: tl.tuple = ()
     for i in tl.static_range(D + 2):
@@ -69,7 +74,7 @@ def sum_columns(
         for u in tl.static_range(UNROLL):
             rows += (read_columns(reader, span, position + u * LANES, remaining > u * LANES, D),)
         for u in tl.static_range(UNROLL):
-            gram = _add_row(reader, gram, first_row, rows[u])
+            gram = add_products(reader, gram, first_row, rows[u])
             n_obs += rows[u][2].to(tl.int32)
             poisoned |= rows[u][3]
         position += LANES * UNROLL

@@ -97,6 +97,11 @@ def is_roomy(gpu: Gpu) -> bool:
     return gpu.capability not in _FLOAT64_TENSOR_CORES
 
 
+def scan_registers(n_features: int) -> int:
+    """What a plain rolling fit needs. The assembler would take more, and leave room for too few warps."""
+    return (64, 64, 80, 96, 128, 168, 168, 255, 255)[n_features]
+
+
 def resident_warps(gpu: Gpu) -> int:
     """How many fit at once, however many registers they take."""
     return 8 * gpu.n_processors

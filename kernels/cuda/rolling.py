@@ -1,4 +1,4 @@
-"""Rolling fits, with one run of rows in each thread. `kernels/windows.py` gives the method.
+"""Rolling fits by triangles, with one run of rows in each thread. `kernels/windows.py` gives the method.
 
 A program is one warp. It takes every so-manyth set of 32 runs, so that its scratch is used again.
 """
@@ -13,11 +13,12 @@ from ..records import Rule, RuleView, Solution
 from ..rows import Rows
 from ..windows import Extras, Runs, Window, triangle_size
 from . import plan
-from .entries import LANES, Storage, blank, copied, get, keep, loaded, put, zeros
+from .entries import LANES, Storage, blank, copied, get, keep, loaded, place_of, put, zeros
 from .estimate import SMALLEST_SQUARES, estimate, work_size
 from .launch import WARP, gpu_of, launch
 from .rank import raise_flag
 from .reader import INFINITY, Reader, Span, fetch_target, judge, locate, reader_of, row_at
+from .runs import Run, Slide, decay_of, is_early, locate_run, time_of, window_start
 from .triangle import DECAY_SQUARES, DECAYS, N_OBS, POISON, SQUARES_UNIT, TINY, add_row, add_triangle, fade
 
 _ILL_CONDITIONED = tl.constexpr(rules.ILL_CONDITIONED)
@@ -49,77 +50,88 @@ def _read_row(
 
 
 @triton.jit
-def _place_of(STORAGE: tl.constexpr, triangles: tl.tensor, run: tl.tensor) -> tl.tensor:
-    """Where an int64 run's triangle starts in an array of shape (runs / LANES, size, LANES)."""
-    return triangles + (run // LANES * (STORAGE.size * LANES) + run % LANES)
-
-
-@triton.jit
 def _own_scratch(scratch: tl.tensor, n_entries: tl.tensor) -> tl.tensor:
     """Each thread's first entry. `scratch` is (programs, n_entries, LANES)."""
     return scratch + (tl.program_id(0).to(tl.int64) * n_entries * LANES + tl.arange(0, LANES))
 
 
 @triton.jit
-def _triangle_of(
-    STORAGE: tl.constexpr, reader: Reader, span: Span, length: tl.tensor, decay: tl.tensor, room: tl.tensor
-) -> tl.tuple:
-    """The triangle of the first `length` rows of each span."""
-    triangle = blank(STORAGE, room, STORAGE.size)
-    for t in range(tl.max(length)):
-        row = row_at(reader, span.start + t, t < length)
-        values, used, flaw, weight = _read_row(
-            STORAGE, reader, span, row, t < length, room + STORAGE.size * LANES
-        )
-        triangle = add_row(STORAGE, fade(STORAGE, triangle, decay), values, used.to(tl.float64), flaw, weight)
-    return triangle
+def _add_row_at(
+    STORAGE: tl.constexpr,
+    triangle: tl.tuple,
+    reader: Reader,
+    span: Span,
+    offset: tl.tensor,
+    mask: tl.tensor,
+    work: tl.tensor,
+    decay: tl.tensor = 1.0,
+) -> tuple[tl.tuple, tl.tensor]:
+    """Also returns whether the row is used."""
+    row = row_at(reader, span.start + offset, mask)
+    values, used, flaw, weight = _read_row(STORAGE, reader, span, row, mask, work)
+    return add_row(STORAGE, triangle, values, used.to(tl.float64), flaw, weight, decay), used
 
 
 @triton.jit(do_not_specialize=["n_entries", "n_runs"])
 def _summarise(
     reader: Reader,
+    slide: Slide,
     out: tl.tensor,
     scratch: tl.tensor,
     n_entries: tl.tensor,
     n_runs: tl.tensor,
-    decay: tl.float64,
+    decay_rate: tl.float64,
     STORAGE: tl.constexpr,
 ) -> None:
-    room, factor = _own_scratch(scratch, n_entries), tl.full((), decay, tl.float64)
+    room, rate = _own_scratch(scratch, n_entries), tl.full((), decay_rate, tl.float64)
     for group in range(tl.program_id(0), tl.cdiv(n_runs, LANES), tl.num_programs(0)):
-        run = tl.cast(group, tl.int64) * LANES + tl.arange(0, LANES)
-        span = locate(reader, run, run < n_runs)
-        triangle = _triangle_of(STORAGE, reader, span, (span.stop - span.start).to(tl.int32), factor, room)
-        keep(STORAGE, _place_of(STORAGE, out, run), triangle)
+        number = tl.cast(group, tl.int64) * LANES + tl.arange(0, LANES)
+        span, run = locate_run(reader, slide, number, number < n_runs)
+        triangle = blank(STORAGE, room, STORAGE.size)
+        for t in range(tl.max(run.length)):
+            triangle = fade(STORAGE, triangle, rate, time_of(slide, run, t) - time_of(slide, run, t - 1))
+            triangle = _add_row_at(
+                STORAGE, triangle, reader, span, t, t < run.length, room + STORAGE.size * LANES
+            )[0]
+        keep(STORAGE, place_of(STORAGE, out, number), triangle)
 
 
-@triton.jit(do_not_specialize=["n_entries", "n_runs", "back", "rows_back"])
+@triton.jit(do_not_specialize=["n_entries", "n_runs", "run_rows", "back", "bit"])
 def _join(
+    reader: Reader,
+    slide: Slide,
     sources: tl.tuple,
     out: tl.tensor,
-    depths: tl.tensor,
     scratch: tl.tensor,
     n_entries: tl.tensor,
     n_runs: tl.tensor,
-    back: tl.tensor,
-    rows_back: tl.tensor,
-    decay: tl.float64,
+    run_rows: tl.int64,
+    back: tl.int64,
+    bit: tl.int64,
+    decay_rate: tl.float64,
     STORAGE: tl.constexpr,
 ) -> None:
-    room, factor = _own_scratch(scratch, n_entries), tl.full((), decay, tl.float64)
+    room, rate = _own_scratch(scratch, n_entries), tl.full((), decay_rate, tl.float64)
     for group in range(tl.program_id(0), tl.cdiv(n_runs, LANES), tl.num_programs(0)):
-        run = tl.cast(group, tl.int64) * LANES + tl.arange(0, LANES)
-        deep = tl.load(depths + run, mask=run < n_runs, other=0) >= rows_back
-        older = loaded(STORAGE, room, _place_of(STORAGE, sources[0], run - back), deep)
-        newer = loaded(
-            STORAGE, room + STORAGE.size * LANES, _place_of(STORAGE, sources[1], run), run < n_runs
+        number = tl.cast(group, tl.int64) * LANES + tl.arange(0, LANES)
+        live, apart = number < n_runs, number * 0 + back
+        if slide.calendar is None:
+            age = apart * run_rows
+            taken = live & (locate_run(reader, slide, number, live)[1].depth >= age)
+        else:
+            wanted = tl.load(slide.calendar.core_runs + number + 1, mask=number + 1 < n_runs, other=0)
+            apart += wanted & tl.maximum(bit - 1, 0)
+            taken = (
+                live & (tl.load(slide.calendar.earlier + number, mask=live) >= apart) & (wanted & bit == bit)
+            )
+            ends = slide.calendar.ends + number
+            age = tl.load(ends, mask=taken, other=0) - tl.load(ends - apart, mask=taken, other=0)
+        older = fade(
+            STORAGE, loaded(STORAGE, room, place_of(STORAGE, sources[0], number - apart), taken), rate, age
         )
+        newer = loaded(STORAGE, room + STORAGE.size * LANES, place_of(STORAGE, sources[1], number), live)
         row = blank(STORAGE, room + 2 * STORAGE.size * LANES, STORAGE.columns)
-        keep(
-            STORAGE,
-            _place_of(STORAGE, out, run),
-            add_triangle(STORAGE, newer, fade(STORAGE, older, factor), row),
-        )
+        keep(STORAGE, place_of(STORAGE, out, number), add_triangle(STORAGE, newer, older, row))
 
 
 @triton.jit
@@ -127,21 +139,21 @@ def _scan_heads(
     STORAGE: tl.constexpr,
     reader: Reader,
     span: Span,
-    last: tl.tensor,
-    length: tl.tensor,
-    decay: tl.tensor,
+    slide: Slide,
+    run: Run,
+    rate: tl.tensor,
     rooms: tl.tuple,
-) -> tl.tensor:
-    """Keep the triangles of 1, 2, ... rows that end at position `last`. Returns how many there are."""
+) -> None:
+    """Keep the triangles of the 1, 2, ... rows before the core, as of the time of the last of them."""
     room, work, heads = rooms
-    head, factor, n_heads = blank(STORAGE, room, STORAGE.size), tl.full((), 1.0, tl.float64), tl.max(length)
-    for t in range(n_heads):
-        row = row_at(reader, last - t, t < length)
-        values, used, flaw, weight = _read_row(STORAGE, reader, span, row, t < length, work)
-        head = add_row(STORAGE, head, values, used.to(tl.float64), flaw, weight, factor)
+    head, last = blank(STORAGE, room, STORAGE.size), -run.core_rows - 1
+    length = (last + 1 - window_start(slide, run, 0)).to(tl.int32)
+    for t in range(tl.max(tl.where(run.length > 0, length, 0))):
+        decay = decay_of(rate, time_of(slide, run, last) - time_of(slide, run, last - t))
+        head = _add_row_at(
+            STORAGE, head, reader, span, last - t, (t < length) & (run.length > 0), work, decay
+        )[0]
         keep(STORAGE, heads + tl.cast(t, tl.int64) * (STORAGE.size * LANES), head)
-        factor *= decay
-    return n_heads
 
 
 @triton.jit
@@ -156,62 +168,56 @@ def _store_extras(
         tl.store(out.decay_sum + place, decays, mask=mask)
 
 
-@triton.jit(do_not_specialize=["n_entries", "n_runs", "core_rows", "head_rows", "warm_up"])
+@triton.jit(do_not_specialize=["n_entries", "n_listed"])
 def _roll(
     reader: Reader,
+    slide: Slide,
     rule: RuleView,
     out: Solution,
     extras: Extras,
     cores: tl.tensor,
-    depths: tl.tensor,
+    chosen: tl.tensor,
     scratch: tl.tensor,
     n_entries: tl.tensor,
-    n_runs: tl.tensor,
-    core_rows: tl.int64,
-    head_rows: tl.tensor,
-    warm_up: tl.int64,
-    row_decay: tl.float64,
-    core_decay: tl.float64,
+    n_listed: tl.tensor,
+    decay_rate: tl.float64,
     STORAGE: tl.constexpr,
     WORK: tl.constexpr,
 ) -> None:
-    room, decay = _own_scratch(scratch, n_entries), tl.full((), row_decay, tl.float64)
+    room, rate = _own_scratch(scratch, n_entries), tl.full((), decay_rate, tl.float64)
     spare, work = room + STORAGE.size * LANES, room + 2 * STORAGE.size * LANES
     heads = work + WORK * LANES
-    for group in range(tl.program_id(0), tl.cdiv(n_runs, LANES), tl.num_programs(0)):
-        run = tl.cast(group, tl.int64) * LANES + tl.arange(0, LANES)
-        span, depth = locate(reader, run, run < n_runs), tl.load(depths + run, mask=run < n_runs, other=0)
-        length, ridge = (span.stop - span.start).to(tl.int32), zeros()
+    for group in range(tl.program_id(0), tl.cdiv(n_listed, LANES), tl.num_programs(0)):
+        number = tl.cast(group, tl.int64) * LANES + tl.arange(0, LANES)
+        live, ridge = number < n_listed, zeros()
+        if chosen is not None:
+            number = tl.load(chosen + number, mask=live, other=0)
+        span, run = locate_run(reader, slide, number, live)
         if rule.ridge is not None:
-            ridge = tl.load(rule.ridge + run, mask=run < n_runs, other=0.0)
-        head_length = tl.minimum(tl.maximum(depth - core_rows, 0), head_rows).to(tl.int32)
-        last = span.start - core_rows - 1
-        n_heads = _scan_heads(STORAGE, reader, span, last, head_length, decay, (room, work, heads))
+            ridge = tl.load(rule.ridge + number, mask=live, other=0.0)
+        _scan_heads(STORAGE, reader, span, slide, run, rate, (room, work, heads))
         if cores is None:
             so_far = blank(STORAGE, room, STORAGE.size)
         else:
-            so_far = loaded(STORAGE, room, _place_of(STORAGE, cores, run - 1), depth > 0)
-        factor = tl.full((), core_decay, tl.float64)
-        for t in range(tl.max(length)):
+            so_far = loaded(STORAGE, room, place_of(STORAGE, cores, number - 1), run.core_rows > 0)
+
+        for t in range(tl.max(run.length)):
             # The head is loaded first, so that it arrives while the row is added.
-            taken = tl.minimum(head_rows - t, n_heads) + length * 0
-            whole = loaded(
-                STORAGE, spare, heads + (taken.to(tl.int64) - 1) * (STORAGE.size * LANES), taken > 0
-            )
-            row = row_at(reader, span.start + t, t < length)
-            values, used, flaw, weight = _read_row(STORAGE, reader, span, row, t < length, work)
-            so_far = add_row(STORAGE, fade(STORAGE, so_far, decay), values, used.to(tl.float64), flaw, weight)
-            factor *= decay
-            if t < head_rows:
-                whole = add_triangle(
-                    STORAGE, fade(STORAGE, whole, factor), so_far, blank(STORAGE, work, STORAGE.columns)
-                )
+            inside, now = t < run.length, time_of(slide, run, t)
+            taken = tl.where(inside, -run.core_rows - window_start(slide, run, t), 0)
+            whole = loaded(STORAGE, spare, heads + (taken - 1) * (STORAGE.size * LANES), taken > 0)
+            so_far = fade(STORAGE, so_far, rate, now - time_of(slide, run, t - 1))
+            so_far, used = _add_row_at(STORAGE, so_far, reader, span, t, inside, work)
+            if tl.max(taken) > 0:
+                whole = fade(STORAGE, whole, rate, now - time_of(slide, run, -run.core_rows - 1))
+                whole = add_triangle(STORAGE, whole, so_far, blank(STORAGE, work, STORAGE.columns))
             else:
                 whole = copied(STORAGE, spare, so_far)
-            _store_extras(STORAGE, whole, used, extras, span.output + row, t < length)
-            estimate(
-                STORAGE, whole, rule, ridge, depth + t < warm_up, work, out, span.output + row, t < length
-            )
+            place = span.output + row_at(reader, span.start + t, inside)
+            if chosen is not None:
+                inside &= tl.load(out.status + place, mask=inside, other=0) >= _ILL_CONDITIONED
+            _store_extras(STORAGE, whole, used, extras, place, inside)
+            estimate(STORAGE, whole, rule, ridge, is_early(slide, run, t), work, out, place, inside)
 
 
 @triton.jit(do_not_specialize=["n_entries", "n_listed"])
@@ -237,7 +243,9 @@ def _rotate_items(
         length = tl.where(live, span.stop - span.start, 0).to(tl.int32)
         if rule.ridge is not None:
             ridge = tl.load(rule.ridge + item, mask=live, other=0.0)
-        triangle = _triangle_of(STORAGE, reader, span, length, tl.full((), 1.0, tl.float64), room)
+        triangle = blank(STORAGE, room, STORAGE.size)
+        for t in range(tl.max(length)):
+            triangle = _add_row_at(STORAGE, triangle, reader, span, t, t < length, work)[0]
         estimate(STORAGE, triangle, rule, ridge, length < 0, work, out, item, live)
 
 
@@ -258,62 +266,47 @@ def longest_run(n_features: int) -> int:
 
 
 def summarise(runs: Runs, window: Window) -> Tensor:
-    """The triangle of each run, in a layout that only this back end reads."""
-    n_runs, n_features, size = runs.rows.n_items, runs.rows.n_features, triangle_size(runs.rows.n_features)
-    n_programs, device, scratch = _programs(runs.rows.n_items, runs.rows.device, size + n_features + 1)
+    """The triangle of each run as of its last row, in a layout that only this back end reads."""
+    n_runs, d, size = runs.rows.n_items, runs.rows.n_features, triangle_size(runs.rows.n_features)
+    n_programs, device, scratch = _programs(n_runs, runs.rows.device, size + d + 1)
     out = torch.empty((-(-n_runs // WARP), size, WARP), dtype=torch.float64, device=device)
-    launch(
-        _summarise,
-        n_programs,
-        device,
-        reader_of(runs.rows),
-        out,
-        *scratch,
-        n_runs,
-        window.decay,
-        Storage.of(n_features),
-        roomy=True,
-    )
+    records = reader_of(runs.rows), Slide.of(runs, window), out
+    launch(_summarise, n_programs, device, *records, *scratch, n_runs, window.rate, Storage.of(d), roomy=True)
     return out
 
 
-def join(runs: Runs, window: Window, older: Tensor, newer: Tensor, back: int) -> Tensor:
-    """Each run's triangle of `newer`, plus the one of `older` that lies `back` runs earlier in its series."""
-    n_features, rows_back, out = runs.rows.n_features, back * window.run_rows, torch.empty_like(newer)
-    n_programs, device, scratch = _programs(
-        runs.rows.n_items, runs.rows.device, 2 * triangle_size(n_features) + n_features + 1
-    )
-    launch(
-        *(_join, n_programs, device, (older, newer), out, runs.depth, *scratch, runs.rows.n_items),
-        *(back, rows_back, window.decay**rows_back, Storage.of(n_features)),
-    )
+def join(runs: Runs, window: Window, older: Tensor, newer: Tensor, back: int, bit: int = 0) -> Tensor:
+    """Each run's triangle of `newer`, plus the one of `older` that lies `back` runs earlier in its series.
+
+    With a `bit`, only if the next run's `core_runs` has it, and further back by that number's lower bits.
+    """
+    n_runs, d, out = runs.rows.n_items, runs.rows.n_features, torch.empty_like(newer)
+    n_programs, device, scratch = _programs(n_runs, runs.rows.device, 2 * triangle_size(d) + d + 1)
+    records = reader_of(runs.rows), Slide.of(runs, window), (older, newer), out
+    sizes = n_runs, window.run_rows, back, bit, window.rate, Storage.of(d)
+    launch(_join, n_programs, device, *records, *scratch, *sizes, roomy=True)
     return out
 
 
-def roll(runs: Runs, window: Window, cores: Tensor | None, rule: Rule, out: Solution, extras: Extras) -> None:
-    """Fit the window that ends at each row. `cores` has the core of the run after each; `rule` is by run."""
-    n_features = runs.rows.n_features
-    work = work_size(n_features)
-    n_programs, device, scratch = _programs(
-        runs.rows.n_items, runs.rows.device, (2 + window.head_rows) * triangle_size(n_features) + work
-    )
-    launch(
-        *(
-            _roll,
-            n_programs,
-            device,
-            reader_of(runs.rows),
-            RuleView.of(rule, device),
-            out,
-            extras,
-            cores,
-            runs.depth,
-            *scratch,
-        ),
-        *(runs.rows.n_items, window.core_rows, window.head_rows, window.warm_up),
-        *(window.decay, window.decay**window.core_rows, Storage.of(n_features), work),
-        roomy=True,
-    )
+def roll(
+    runs: Runs,
+    window: Window,
+    cores: Tensor | None,
+    chosen: Tensor | None,
+    rule: Rule,
+    out: Solution,
+    extras: Extras,
+) -> None:
+    """Fit the window that ends at each row, or those of the `chosen` runs that need repair.
+
+    `cores` has the core of the run after each, and `rule` is by run.
+    """
+    d, n_listed = runs.rows.n_features, runs.rows.n_items if chosen is None else len(chosen)
+    n_entries = (2 + window.head_rows) * triangle_size(d) + work_size(d)
+    n_programs, device, scratch = _programs(n_listed, runs.rows.device, n_entries)
+    records = reader_of(runs.rows), Slide.of(runs, window), RuleView.of(rule, device), out, extras
+    sizes = n_listed, window.rate, Storage.of(d), work_size(d)
+    launch(_roll, n_programs, device, *records, cores, chosen, *scratch, *sizes, roomy=True)
 
 
 def rotate_items(rows: Rows, items: Tensor, rule: Rule, out: Solution) -> None:

@@ -236,7 +236,7 @@ def _factor_packed(
             shift += (tl.load(shifts + (i - 1) + slot * 0) if i <= D else tl.load(moments.y_shift + slot),)
             squares += (entries[i],)
     sums = Sums(shift, gram, squares, tl.load(moments.n_obs + slot), tl.load(moments.poisoned + slot) != 0)
-    factor_columns(sums, rule, out, first + slot, live)
+    factor_columns(sums, rule, out, first + slot, live, first + slot)
 
 
 def _tables_of(rows: Rows, n_blocks: int, width: int) -> Tables:
@@ -273,8 +273,8 @@ def solve_shared(rows: Rows, rule: RuleView, out: Solution) -> None:
         n_programs = plan.ceil_div(count, tiling.targets) * n_blocks
         launch(_shared_moments, n_programs, device, *arguments, warps=tiling.warps, maxnreg=tiling.registers)
         if packed:
-            arguments = (moments, tables.shift, rule, out, first, count, d)
-            launch(_factor_packed, plan.ceil_div(count, WARP), device, *arguments, roomy=True)
+            operands = (moments, tables.shift, rule, out, first, count, d)
+            launch(_factor_packed, plan.ceil_div(count, WARP), device, *operands, roomy=True)
         else:
             shift = torch.cat([tables.shift[:-1].expand(count, d), moments.y_shift[:, None]], 1)
             squares = gram.diagonal(0, 1, 2)[:, 1:].contiguous()

@@ -33,7 +33,7 @@ def _narrow_solve(
 ) -> None:
     item, lane = lane_items(tl.program_id(0), LANES, 32)
     sums = sum_columns(reader, locate(reader, item, item < n_items), lane, D, LANES, UNROLL)
-    factor_columns(sums, rule, out, item, (item < n_items) & (lane == 0))
+    factor_columns(sums, rule, out, item, (item < n_items) & (lane == 0), item)
 
 
 def _is_fused(rows: Rows, rule: Rule) -> bool:

@@ -9,6 +9,7 @@ import triton.language as tl
 from .. import windows
 from .entries import get, put, zeros
 from .rules import GIVENS
+from .runs import decay_of
 
 N_OBS = tl.constexpr(windows.N_OBS)
 FLAW = tl.constexpr(windows.FLAW)
@@ -36,9 +37,10 @@ def put_factor(
 
 
 @triton.jit
-def fade(STORAGE: tl.constexpr, triangle: tl.tuple, factor: tl.tensor) -> tl.tuple:
-    """Multiply every row's weight by `factor`."""
-    if factor != 1.0:
+def fade(STORAGE: tl.constexpr, triangle: tl.tuple, rate: tl.tensor, age: tl.tensor) -> tl.tuple:
+    """Make every row older."""
+    if rate != 0:
+        factor = decay_of(rate, age)
         triangle = put(STORAGE, triangle, WEIGHT, get(STORAGE, triangle, WEIGHT) * factor)
         triangle = put(STORAGE, triangle, DECAYS, get(STORAGE, triangle, DECAYS) * factor)
         triangle = put(
