@@ -107,6 +107,11 @@ def project(rows):
 
 def cross(rows):
     cuda.cross(rows, empty(rows.longest, rows.n_features + 1), empty(rows.longest), True)
+    rule = _rule(rows, rows.n_features > 8, root=True, intercept=rows.n_features <= 8)
+    design = _solution(rows, rule._replace(keep_factor=True))
+    cuda.finish_targets(
+        empty(rows.n_items, rows.n_features + 3), design, empty(1), rule, _solution(rows, rule)
+    )
 
 
 def _runs(rows, window, halflife, dated, ridge, cov):

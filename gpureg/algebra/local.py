@@ -13,7 +13,7 @@ from .covariance import sandwich
 from .data import Data, factor, hides_constant
 from .projection import projected, projected_gram
 from .shared import factors_each, shared_design, solve_targets
-from .solver import any_flagged, solve
+from .solver import any_flagged, flagged_items, solve
 from .sums import is_all_in_pieces, split_off_long, sums_of
 
 
@@ -41,7 +41,7 @@ class LocalData(Data):
         put(solution, long, kernels.factor(self.take(long).sums(), rule.take(long)))
         return solution
 
-    def _from_one_factor(self, rule: Rule) -> tuple[Solution, Tensor] | None:
+    def _from_one_factor(self, rule: Rule) -> Solution | None:
         """`solve_targets`, if the rows have one design that suits it."""
         design = shared_design(self.rows, rule)
         if design is None:
@@ -54,11 +54,11 @@ class LocalData(Data):
 
     def first_pass(self, rule: Rule) -> Solution:
         found = None if factors_each(self.rows, rule) else self._from_one_factor(rule)
-        if found is None or len(items := found[1].nonzero()[:, 0]) == self.rows.n_items:
+        if found is None or len(items := flagged_items(found.status)) == self.rows.n_items:
             return self._one_by_one(rule)
         if len(items):
-            put(found[0], items, self.take(items)._one_by_one(rule.take(items)))
-        return found[0]
+            put(found, items, self.take(items)._one_by_one(rule.take(items)))
+        return found
 
     def mend(self, items: Tensor, rule: Rule, solution: Solution) -> bool:
         rows, kernels = self.rows, kernels_for(self.device)
@@ -70,8 +70,8 @@ class LocalData(Data):
             and 2 * len(items) > rows.n_items
             and (found := self._from_one_factor(rule))
         ):
-            done = items[~found[1][items]]
-            put(solution, done, taken(found[0], done))
+            done = items[found.status[items] <= RANK_DEFICIENT]
+            put(solution, done, taken(found, done))
         kernels.refine(rows, items, solution)
         if rows.n_features > WIDEST_ROTATED or rule.keep_factor:
             return False

@@ -21,7 +21,7 @@ def any_flagged(device: torch.device) -> bool:
     return flag_of(device).take()
 
 
-def _flagged(status: torch.Tensor) -> torch.Tensor:
+def flagged_items(status: torch.Tensor) -> torch.Tensor:
     if status.is_cpu:  # torch's threads would spin afterwards, and slow the next kernel
         return torch.from_numpy((status.numpy() >= ILL_CONDITIONED).nonzero()[0])
     return (status >= ILL_CONDITIONED).nonzero()[:, 0]
@@ -29,10 +29,10 @@ def _flagged(status: torch.Tensor) -> torch.Tensor:
 
 def repair(solution: Solution, data: Data, rule: Rule) -> None:
     """Finish the items that the first pass could not, in place."""
-    flagged = _flagged(solution.status)
+    flagged = flagged_items(solution.status)
     if not len(flagged) or data.mend(flagged, rule, solution):
         return
-    flagged = _flagged(solution.status)
+    flagged = flagged_items(solution.status)
     rule = rule._replace(has_constant=solution.has_constant if hides_constant(rule) else None)
     at_once = max(2, _REPAIR_BYTES // (8 * (solution.params.shape[1] + 3) ** 2))
     for items in flagged.split(at_once) if len(flagged) else ():

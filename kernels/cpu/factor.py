@@ -44,7 +44,7 @@ class _Work(NamedTuple):
     pivots: Pointer  # (K,)
     mean: Pointer  # (K,)
     noise: Pointer  # (K,): the rounding of each column
-    size: Pointer  # (K,): the root of each column's error scale
+    size: Pointer  # (K,): each column's error scale
     raw: Pointer  # (K,): each column's squares about zero
 
 
@@ -102,7 +102,7 @@ def _centre(
         about_mean, eps = centred, pointer(rule.column_eps, 0.0)[i] if rule.column_eps else rule.eps
         store(work.raw, i * lanes, abs(raw))
         store(work.noise, i * lanes, RANK.column_noise(eps, ridge, raw, where(rule.intercept, centred, raw)))
-        store(work.size, i * lanes, sqrt(squares if rule.intercept else RANK.larger(squares, raw)))
+        store(work.size, i * lanes, squares if rule.intercept else RANK.larger(squares, raw))
     return weight, about_mean, out_of_range
 
 
@@ -112,8 +112,7 @@ def _invert_row(j: int, columns: int, work: _Work, zero: Vector) -> tuple[Vector
     keep_loops()
     lanes = width_of(zero)
     store(work.inverse, (j * columns + j) * lanes, zero + 1.0)
-    noise, size = load(work.noise, j * lanes, zero), load(work.size, j * lanes, zero)
-    scale = size * size
+    noise, scale = load(work.noise, j * lanes, zero), load(work.size, j * lanes, zero)
     for k in range(j):
         row, column = (
             advance(work.lower, (j * columns + k) * lanes),
@@ -122,8 +121,7 @@ def _invert_row(j: int, columns: int, work: _Work, zero: Vector) -> tuple[Vector
         entry = -_dot(row, column, j - k, zero)
         store(work.inverse, (k * columns + j) * lanes, entry)
         noise = fma(abs(entry), load(work.noise, k * lanes, zero), noise)
-        size = entry * load(work.size, k * lanes, zero)
-        scale = fma(size, size, scale)
+        scale = fma(entry * load(work.size, k * lanes, zero), entry, scale)
     return noise * noise, scale
 
 
@@ -156,9 +154,17 @@ def _carried_rounding(
 
 
 @inline
-def _scatter(target: Pointer, offset: int, stride: int, values: Vector) -> None:
-    for k in range(width_of(values)):
-        target[offset + k * stride] = lane(values, k)
+def _load_lanes(source: Pointer, offset: int, step: int, zero: Vector) -> Vector:
+    return load(source, offset, zero) if step else zero + source[offset]
+
+
+@inline
+def store_lanes(target: Pointer, offset: int, stride: int, values: Vector) -> None:
+    if stride == 1:
+        store(target, offset, values)
+    else:
+        for k in range(width_of(values)):
+            target[offset + k * stride] = lane(values, k)
 
 
 @inline
@@ -186,26 +192,26 @@ def _store_root(out: Solution, item: int, step: int, d: int, first: int, weight:
     lanes, p, zero = width_of(weight), d + first, where(False, weight, 0.0)
     root, apart = advance(pointer(out.root, 0.0), item * p * p), step * p * p
     for k in range(p * first):
-        _scatter(root, k, apart, zero if k else 1.0 / sqrt(weight))
+        store_lanes(root, k, apart, zero if k else 1.0 / sqrt(weight))
     terms = sqrt(load(work.raw, d * lanes, zero))
     for j in range(d):
         pivot, own = load(work.pivots, j * lanes, zero), advance(root, (j + first) * p)
         scale = where(pivot > 0.0, 1.0 / sqrt(pivot), 0.0)
         if first:
-            _scatter(own, 0, apart, -scale * _mean_of(j, d + 1, work, zero))
+            store_lanes(own, 0, apart, -scale * _mean_of(j, d + 1, work, zero))
         for k in range(d):
             entry = scale * load(work.inverse, (k * (d + 1) + j) * lanes, zero) if k <= j else zero
-            _scatter(own, k + first, apart, entry)
+            store_lanes(own, k + first, apart, entry)
         coef = load(work.inverse, (j * (d + 1) + d) * lanes, zero)
         terms = fma(abs(coef), sqrt(load(work.raw, j * lanes, zero)), terms)
-    _scatter(pointer(out.rounding, 0.0), item, step, terms * ARITHMETIC_EPS)
+    store_lanes(pointer(out.rounding, 0.0), item, step, terms * ARITHMETIC_EPS)
 
 
 @inline
-def _store_param(out: Solution, place: int, apart: int, value: Vector) -> None:
-    _scatter(pointer(out.params, 0.0), place, apart, value)
+def store_param(out: Solution, place: int, apart: int, value: Vector) -> None:
+    store_lanes(pointer(out.params, 0.0), place, apart, value)
     if out.rounded:
-        _scatter(pointer(out.rounded, np.float32(0)), place, apart, value)
+        store_lanes(pointer(out.rounded, np.float32(0)), place, apart, value)
 
 
 @kernel
@@ -236,12 +242,11 @@ def fill_solution(
         item = min(start, last - lanes) if step else start
         slot = item - origin
         ridge = gather(pointer(rule.ridge, 0.0), item, step, zero) if rule.ridge else zero
-        for k in range(lanes):
-            work.pivots[k] = pointer(sums.n_obs, 0)[slot + k * step]
-            work.size[k] = pointer(sums.poisoned, np.int8(0))[slot + k * step]
-            work.raw[k] = pointer(rule.has_constant, np.int8(0))[item + k * step] if rule.has_constant else 0
-        n_obs, poisoned = load(work.pivots, 0, zero), load(work.size, 0, zero) != 0.0
-        has_constant = load(work.raw, 0, zero) != 0.0
+        n_obs = _load_lanes(pointer(sums.n_obs, 0), slot, step, zero)
+        poisoned = _load_lanes(pointer(sums.poisoned, np.int8(0)), slot, step, zero) != 0.0
+        has_constant = zero != 0.0
+        if rule.has_constant:
+            has_constant = _load_lanes(pointer(rule.has_constant, np.int8(0)), item, step, zero) != 0.0
         weight, about_mean, flagged = _centre(sums, slot, step, columns, rule, ridge, work)
         rank, most = zero + np.float64(rule.intercept), RANK.highest_rank(n_obs, ridge)
         moment = load(work.lower, matrix - lanes, zero)
@@ -293,7 +298,7 @@ def fill_solution(
         if rule.carried:
             inexact &= RANK.is_improvable(scale, tol)
             flagged |= inexact & rule.repairing
-        flagged |= RANK.has_lost_target(moment, y_size * y_size)
+        flagged |= RANK.has_lost_target(moment, y_size)
         has_constant |= explained >= 1.0
         too_few = n_obs < RANK.fewest_rows(rule.min_obs, n_params, ridge)
         status = RANK.status_of(rank, n_params, flagged, too_few, poisoned)
@@ -301,24 +306,24 @@ def fill_solution(
         status, norm, r2 = RANK.outcome(status, rss, tss, scale, inexact, rule.flag != 0)
 
         if rule.intercept:
-            _store_param(out, item * n_params, step * n_params, or_nan(solved, intercept))
+            store_param(out, item * n_params, step * n_params, or_nan(solved, intercept))
         for k in range(n_features):
             coef = 0.0 - load(work.inverse, k * row + n_features * lanes, zero)
             known = solved & (load(work.pivots, k * lanes, zero) > 0.0)
-            _store_param(out, item * n_params + k + rule.intercept, step * n_params, or_nan(known, coef))
-        _scatter(pointer(out.status, np.int8(0)), item, step, status)
-        _scatter(pointer(out.n_obs, 0), item, step, n_obs)
-        _scatter(pointer(out.rank, np.int32(0)), item, step, where(solved, rank, 0.0))
-        _scatter(pointer(out.residual_norm, 0.0), item, step, norm)
-        _scatter(pointer(out.r2, 0.0), item, step, r2)
+            store_param(out, item * n_params + k + rule.intercept, step * n_params, or_nan(known, coef))
+        store_lanes(pointer(out.status, np.int8(0)), item, step, status)
+        store_lanes(pointer(out.n_obs, 0), item, step, n_obs)
+        store_lanes(pointer(out.rank, np.int32(0)), item, step, where(solved, rank, 0.0))
+        store_lanes(pointer(out.residual_norm, 0.0), item, step, norm)
+        store_lanes(pointer(out.r2, 0.0), item, step, r2)
         if rule.flag and any_lane(RANK.needs_repair(status)) and not pointer(rule.flag, np.int32(0))[0]:
             pointer(rule.flag, np.int32(0))[0] = 1
         if out.has_constant:
-            _scatter(pointer(out.has_constant, np.int8(0)), item, step, where(has_constant, 1.0, 0.0))
+            store_lanes(pointer(out.has_constant, np.int8(0)), item, step, where(has_constant, 1.0, 0.0))
         wants_centre = out.centre != 0 and (out.root != 0 or out.basis != 0 or any_lane(status >= INEXACT))
         for k in range(columns if wants_centre else 0):
             mean = where(rule.intercept, load(work.mean, k * lanes, zero), 0.0)
-            _scatter(pointer(out.centre, 0.0), item * columns + k, step * columns, mean)
+            store_lanes(pointer(out.centre, 0.0), item * columns + k, step * columns, mean)
         if out.root:
             _store_root(out, item, step, n_features, np.int64(rule.intercept), weight, work)
         if out.basis:

@@ -2,7 +2,7 @@
 
 import math
 
-from ..math import binder, givens, inference, permutation, rank, student, sums
+from ..math import binder, givens, inference, permutation, rank, student, sums, targets
 from . import simd
 from .launch import inline
 from .simd import Mask, Vector, where
@@ -17,4 +17,4 @@ _PRIMITIVES = {name: getattr(simd, name) for name in ("where", "sqrt", "log", "e
 bound = binder(inline, lambda value: value, _PRIMITIVES | {"or_nan": or_nan})
 
 GIVENS, INFERENCE, PERMUTATION = map(bound, (givens, inference, permutation))
-RANK, STUDENT, SUMS = map(bound, (rank, student, sums))
+RANK, STUDENT, SUMS, TARGETS = map(bound, (rank, student, sums, targets))

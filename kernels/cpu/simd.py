@@ -71,6 +71,10 @@ class _Emitter:
         target = ir.VectorType(self.llvm(dtype), vector.type.count)
         if target == vector.type:
             return vector
+        if isinstance(vector.type.element, ir.IntType):
+            return self.builder.sitofp(vector, target)
+        if isinstance(dtype, types.Integer):
+            return self.builder.fptosi(vector, target)
         return (self.builder.fpext if dtype == types.float64 else self.builder.fptrunc)(vector, target)
 
     def element(self) -> Any:

@@ -19,6 +19,7 @@ from .scan import direct_rows, scan, takes_scan
 from .sgd import sgd
 from .solve import ABSENT, prepared, solve
 from .stages import each_item
+from .targets import finish_targets
 from .variances import variances
 
 NAME = "triton"
@@ -31,6 +32,7 @@ __all__ = [
     "direct_rows",
     "each_item",
     "factor",
+    "finish_targets",
     "fit_forms",
     "join",
     "longest_run",

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..math import binder, givens, inference, permutation, rank, student, sums
+from ..math import binder, givens, inference, permutation, rank, student, sums, targets
 
 _NAN = tl.constexpr(0x7FF8 << 48)  # as bits: Triton compares its globals with their former selves
 
@@ -56,4 +56,4 @@ _PRIMITIVES = {
 bound = binder(triton.jit, tl.constexpr, _PRIMITIVES | {"tl": tl, "Real": tl.tensor, "Mask": tl.tensor})
 
 GIVENS, INFERENCE, PERMUTATION = map(bound, (givens, inference, permutation))
-RANK, STUDENT, SUMS = map(bound, (rank, student, sums))
+RANK, STUDENT, SUMS, TARGETS = map(bound, (rank, student, sums, targets))
