@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..core.backends import kernels_for
 from ..kernels import rules
@@ -21,7 +22,7 @@ def factors_each(rows: Rows, rule: Rule) -> bool:
 
 def shared_design(rows: Rows, rule: Rule) -> Rows | None:
     """The one design of dense `rows`, against a zero target, if it has one and it pays to use it."""
-    if rows.n_items < _FEWEST_TARGETS or rows.problems is not None:
+    if rows.n_items < _FEWEST_TARGETS or rows.problems is not None or not rows.n_features + rule.intercept:
         return None
     design_size = rows.longest * (rows.n_features + 1)
     if design_size > _LARGEST_DESIGN or design_size * rows.n_items < _FEWEST_VALUES:
@@ -36,6 +37,16 @@ def shared_design(rows: Rows, rule: Rule) -> Rows | None:
         return None
     weights = None if rows.weights is None else rows.weights[first]
     return Rows(rows.x[first], rows.y.new_zeros(rows.longest), weights, rows.longest, rows.omit_nan)
+
+
+def _whitened(matrix: Tensor, n_carried: int) -> Tensor:
+    """Make the rows orthonormal by a lower triangle. The last `n_carried` columns only go along."""
+    # Torch's threads would spin afterwards, and slow the next kernel. NumPy would raise for NaN.
+    if matrix.is_cpu and np.isfinite(matrix.numpy()).all():
+        own = matrix.numpy()[:, :-n_carried]
+        return torch.from_numpy(np.tril(np.linalg.inv(np.linalg.cholesky(own @ own.T))) @ matrix.numpy())
+    lower = torch.linalg.cholesky_ex(matrix[:, :-n_carried] @ matrix[:, :-n_carried].T).L
+    return torch.linalg.solve_triangular(lower, matrix, upper=False)
 
 
 def solve_targets(rows: Rows, rule: Rule, design: Rows, solved: Solution) -> Solution:
@@ -55,12 +66,11 @@ def solve_targets(rows: Rows, rule: Rule, design: Rows, solved: Solution) -> Sol
     columns, weight = columns[kept], roots @ roots
 
     # The columns are orthonormal only as far as the factor is accurate; rss needs them exactly so.
-    slopes = root[:, int(rule.intercept) :]
-    overlap = torch.addmm(torch.diag((pivots[0, kept] == 0).double()), columns, columns.T)
+    more_rows = [torch.diag((pivots[0, kept] == 0).double())]
     if rule.ridge is not None:
-        overlap += rule.ridge[0] * slopes @ slopes.T
-    lower = torch.linalg.cholesky_ex(overlap).L
-    columns, root = (torch.linalg.solve_triangular(lower, side, upper=False) for side in (columns, root))
+        more_rows.append(root[:, int(rule.intercept) :] * rule.ridge[0].sqrt())
+    joined = _whitened(torch.cat([columns, *more_rows, root], 1), len(root))
+    columns, root = joined[:, : rows.longest], joined[:, -len(root) :]
     if not rule.intercept:  # one more column gives each target's mean
         columns = torch.cat([columns, (roots * weight.rsqrt())[None]])
 

@@ -75,12 +75,17 @@ class _Work(NamedTuple):
 
 
 @inline
+def _pitch(width: int) -> int:
+    return -(-width // BLOCK) * BLOCK
+
+
+@inline
 def _read(reader: Reader, slide: Slide, span: Span, run: Run, offset: int, count: int, work: _Work) -> None:
     """Fill the tile with rows from `offset`, decay and all. Their tallies are its last columns."""
     keep_loops()
     tile, width, zero = pointer(work.tile, 0.0), reader.n_features + 2, splat(0.0, BLOCK)
     read_weighted_tile(reader, span, span.start + offset, count, pointer(work.shift, 0.0), tile)
-    tallies, now = advance(tile, -(-width // BLOCK) * BLOCK * PITCH), time_of(slide, run, 0)
+    tallies, now = advance(tile, _pitch(width) * PITCH), time_of(slide, run, 0)
     for t in range(count if slide.rate else 0):
         tallies[t] = (time_of(slide, run, offset + t) - now) * (slide.rate / 2)
     for t in range(0, count, BLOCK):
@@ -140,9 +145,14 @@ def _find_shift(reader: Reader, span: Span, earliest: int, shift: Pointer) -> No
 
 
 @inline
-def _scan_block(i: int, j: int, n_head: int, count: int, pitch: int, work: _Work, gram: Pointer) -> None:
-    """Rows i to i + 3 and columns j to j + 3 of each window's gram."""
+def _scan_block(i: int, j: int, n_head: int, count: int, width: int, work: _Work, gram: Pointer) -> None:
+    """Rows i to i + 3 and columns j to j + 3 of each window's gram.
+
+    Grams have no padding, to stay in the first cache. So a last block runs over into the next row, and
+    must come before the blocks to its left.
+    """
     keep_loops()
+    pitch = _pitch(width)
     zero, step, suffixes = splat(0.0, BLOCK), pitch + BLOCK, pointer(work.suffixes, 0.0)
     start = advance(pointer(work.common, 0.0), i * pitch + j)
     a, b, c, d = (
@@ -172,11 +182,14 @@ def _scan_block(i: int, j: int, n_head: int, count: int, pitch: int, work: _Work
         v = load(row, j, zero)
         a, b, c, d = fma(v, row[i], a), fma(v, row[i + 1], b), fma(v, row[i + 2], c), fma(v, row[i + 3], d)
         rest = advance(suffixes, pointer(work.skipped, 0)[t] * BLOCK * BLOCK)
-        own = advance(gram, (t * pitch + i) * pitch + j)
+        own = advance(gram, (t * width + i) * width + j)
         store(own, 0, (a + load(rest, 0, zero)) * fading)
-        store(own, pitch, (b + load(rest, BLOCK, zero)) * fading)
-        store(own, 2 * pitch, (c + load(rest, 2 * BLOCK, zero)) * fading)
-        store(own, 3 * pitch, (d + load(rest, 3 * BLOCK, zero)) * fading)
+        if i + 1 < width:
+            store(own, width, (b + load(rest, BLOCK, zero)) * fading)
+        if i + 2 < width:
+            store(own, 2 * width, (c + load(rest, 2 * BLOCK, zero)) * fading)
+        if i + 3 < width:
+            store(own, 3 * width, (d + load(rest, 3 * BLOCK, zero)) * fading)
 
 
 @inline
@@ -185,7 +198,7 @@ def _sum_run(
 ) -> tuple[int, Vector]:
     """Fill the grams of a run's windows from `slot` on. Returns its head's rows, and the common tallies."""
     keep_loops()
-    width, pitch, tile, zero = reader.n_features + 2, sums.pitch, pointer(work.tile, 0.0), splat(0.0, BLOCK)
+    width, pitch, tile, zero = sums.pitch, _pitch(sums.pitch), pointer(work.tile, 0.0), splat(0.0, BLOCK)
     shift, gram, tallies = pointer(work.shift, 0.0), pointer(work.common, 0.0), zero
     earliest, common = window_start(slide, run, 0), window_start(slide, run, slide.run_rows - 1)
     end = -run.core_rows if core else 0
@@ -229,9 +242,9 @@ def _sum_run(
         pointer(work.skipped, 0)[t] = window_start(slide, run, t) - earliest
         age = time_of(slide, run, t) - time_of(slide, run, 0) if slide.rate else 0
         pointer(work.fading, 0.0)[t] = math.exp(-slide.rate * age) if age else 1.0
-    for i in range(0, pitch, BLOCK):
-        for j in range(0, i + 1, BLOCK):
-            _scan_block(i, j, common - earliest, run.length, pitch, work, places_of(sums, slot, width - 2)[1])
+    for i in range(pitch - BLOCK, -1, -BLOCK):
+        for j in range(i, -1, -BLOCK):
+            _scan_block(i, j, common - earliest, run.length, width, work, places_of(sums, slot, width - 2)[1])
     return common - earliest, tallies
 
 
@@ -249,7 +262,7 @@ def _finish_run(
 ) -> None:
     """Scan the tallies, and fill in the extras and the rest of the sums. `head` is from `_sum_run`."""
     keep_loops()
-    (n_head, tallies), pitch, columns = head, sums.pitch, reader.n_features + 1
+    (n_head, tallies), pitch, columns = head, _pitch(sums.pitch), reader.n_features + 1
     suffixes, so_far, shifts = pointer(work.suffixes, 0.0), splat(0.0, BLOCK), pointer(work.shift, 0.0)
     store(suffixes, n_head * BLOCK, tallies)
     for t in range(n_head - 1, -1, -1):
@@ -272,7 +285,7 @@ def _finish_run(
             pointer(extras.decay_sum, 0.0)[place] = decays
         trace = gram[0]
         for k in range(columns):
-            shift[k], square = shifts[k], gram[(k + 1) * (pitch + 1)]
+            shift[k], square = shifts[k], gram[(k + 1) * (sums.pitch + 1)]
             pointer(sums.squares, 0.0)[(slot + t) * columns + k] = square
             trace += square
         is_early = run.depth + t < slide.warm_up
@@ -325,7 +338,7 @@ def _scan(
     """`tensors` are the cores, the size of one, the ridge of each run, and the mask of doubtful runs."""
     keep_loops()
     (cores, size, ridges, doubtful), d, slot, zero = tensors, reader.n_features, 0, np.int64(0)
-    for place in range((sums.pitch + BLOCK) * PITCH):  # stray denormals in the padding would be slow
+    for place in range((_pitch(sums.pitch) + BLOCK) * PITCH):  # stray denormals in the padding would be slow
         pointer(work.tile, 0.0)[place] = 0.0
     for number in range(first, last):
         span, run = locate_run(reader, slide, number)
@@ -382,7 +395,11 @@ def scan(
             _Work._make(space.address + start for start in starts[:-1]),
             Solution.empty((n_slots,), d, rule, CPU),
         )
-        own = sums_at(space.address + starts[-1], n_slots, d), addresses(solved._replace(centre=None)), work
+        own = (
+            sums_at(space.address + starts[-1], n_slots, d)._replace(pitch=d + 2),
+            addresses(solved._replace(centre=None)),
+            work,
+        )
         _scan(
             reader, slide, view._replace(ridge=work.ridge), tensors, first, last, *targets, *own, lanes_for(d)
         )
