@@ -13,6 +13,7 @@ from .whitening import orthonormal_basis
 _FEWEST_VALUES = 1 << 20  # below this, factoring each problem is quicker than setting up
 _FEWEST_TARGETS = 32
 _LARGEST_DESIGN = 1 << 24
+_LARGEST_LOOP = 1 << 22  # multiplications
 
 
 def factors_each(rows: Rows, rule: Rule) -> bool:
@@ -41,10 +42,11 @@ def shared_design(rows: Rows, rule: Rule) -> Rows | None:
 
 def _whitened(matrix: Tensor, n_carried: int) -> Tensor:
     """Make the rows orthonormal by a lower triangle. The last `n_carried` columns only go along."""
-    # Torch's threads would spin afterwards, and slow the next kernel. NumPy would raise for NaN.
-    if matrix.is_cpu and np.isfinite(matrix.numpy()).all():
+    # BLAS would leave its threads spinning, and slow the next kernel. NumPy's Cholesky would raise for NaN.
+    if matrix.is_cpu and len(matrix) * matrix.numel() <= _LARGEST_LOOP and np.isfinite(matrix.numpy()).all():
         own = matrix.numpy()[:, :-n_carried]
-        return torch.from_numpy(np.tril(np.linalg.inv(np.linalg.cholesky(own @ own.T))) @ matrix.numpy())
+        inverse = np.tril(np.linalg.inv(np.linalg.cholesky(np.einsum("it,jt->ij", own, own))))
+        return torch.from_numpy(np.einsum("ij,jt->it", inverse, matrix.numpy()))
     lower = torch.linalg.cholesky_ex(matrix[:, :-n_carried] @ matrix[:, :-n_carried].T).L
     return torch.linalg.solve_triangular(lower, matrix, upper=False)
 

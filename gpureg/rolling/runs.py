@@ -25,12 +25,13 @@ class Timeline(NamedTuple):
 
 
 def window_of(length: int, rate: float, warm_up: int, rows: Rows, device: torch.device) -> Window:
-    """Runs of a power of two fill their lanes. Only a huge series lengthens them, to bound memory."""
+    """Only a huge series lengthens the runs beyond the back end's choice, to bound memory."""
     needed = rows.longest // (_SUMMARY_BYTES // (8 * triangle_size(rows.n_features)))
-    most = max(kernels_for(device).longest_run(rows.n_features), 1 << max(needed - 1, 0).bit_length())
+    kernels = kernels_for(device)
+    most = max(kernels.longest_run(rows.n_features), 1 << max(needed - 1, 0).bit_length())
     if rows.n_features <= 8:  # longer ones could not be scanned, and would save less than the results take
         most = min(most, LONGEST_SCANNED)
-    return Window.of_rows(length, rate, warm_up, min(most, 1 << length.bit_length() - 1))
+    return Window.of_rows(length, rate, warm_up, min(most, kernels.run_within(length)))
 
 
 def row_bytes(rows: Rows, window: Window, dated: bool) -> float:

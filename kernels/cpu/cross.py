@@ -9,6 +9,7 @@ from .launch import address, inline, kernel, parallel_for
 from .reader import Reader, locate, reader_of
 from .simd import (
     Pointer,
+    Vector,
     advance,
     any_lane,
     fma,
@@ -29,21 +30,36 @@ _TIME_LAST_TILE = (_LANES, 64)
 
 
 @inline
+def _with_row(sums: tuple[Vector, ...], value: Vector, row: Pointer) -> tuple[Vector, ...]:
+    a, b, c, d = sums
+    return fma(value, row[0], a), fma(value, row[1], b), fma(value, row[2], c), fma(value, row[3], d)
+
+
+@inline
+def _add_four(target: Pointer, sums: tuple[Vector, ...]) -> None:
+    a, b, c, d = sums
+    store(target, 0, load(target, 0, a) + a)
+    store(target, _LANES, load(target, _LANES, a) + b)
+    store(target, 2 * _LANES, load(target, 2 * _LANES, a) + c)
+    store(target, 3 * _LANES, load(target, 3 * _LANES, a) + d)
+
+
+@inline
 def _add_products(values: Pointer, count: int, design: Pointer, pitch: int, sums: Pointer) -> None:
-    """Add the products of eight targets with four columns of the design."""
-    a = b = c = d = zero = splat(0.0, _LANES)
-    for t in range(count):
-        value, row = load(values, t * _LANES, zero), advance(design, t * pitch)
-        a, b, c, d = (
-            fma(value, row[0], a),
-            fma(value, row[1], b),
-            fma(value, row[2], c),
-            fma(value, row[3], d),
-        )
-    store(sums, 0, load(sums, 0, zero) + a)
-    store(sums, _LANES, load(sums, _LANES, zero) + b)
-    store(sums, 2 * _LANES, load(sums, 2 * _LANES, zero) + c)
-    store(sums, 3 * _LANES, load(sums, 3 * _LANES, zero) + d)
+    """Add the products of eight targets with the design's columns from 3 on: eight at a time, then four."""
+    keep_loops()
+    zero = splat(0.0, _LANES)
+    for j in range(3, pitch, 8):
+        low = high = zero, zero, zero, zero
+        if j + 4 < pitch:
+            for t in range(count):
+                value, row = load(values, t * _LANES, zero), advance(design, t * pitch + j)
+                low, high = _with_row(low, value, row), _with_row(high, value, advance(row, 4))
+            _add_four(advance(sums, (j + 5) * _LANES), high)
+        else:
+            for t in range(count):
+                low = _with_row(low, load(values, t * _LANES, zero), advance(design, t * pitch + j))
+        _add_four(advance(sums, (j + 1) * _LANES), low)
 
 
 @inline
@@ -60,13 +76,8 @@ def _copy_targets(source: Pointer, step: int, stride: int, count: int, values: P
             store(values, (t + 1) * _LANES + k, b)
             store(values, (t + 2) * _LANES + k, c)
             store(values, (t + 3) * _LANES + k, d)
-    if step == 1:
-        for t in range(done, count):
-            prefetch(source, t * stride + 8 * _LANES)
-            store(values, t * _LANES, load(source, t * stride, zero))
-    else:
-        for t in range(done, count):
-            store(values, t * _LANES, gather(source, t * stride, step, zero))
+    for t in range(done, count):
+        store(values, t * _LANES, gather(source, t * stride, step, zero))
 
 
 def _pitch(n_columns: int) -> int:
@@ -111,12 +122,18 @@ def _cross(
             for vector in range(n_vectors):
                 sums = advance(all_sums, vector * slots * _LANES)
                 source = advance(y, min(vector * _LANES, last_vector) * step + position * reader.y_row)
-                _copy_targets(source, step, reader.y_row, count, values)
+                if step != 1:
+                    _copy_targets(source, step, reader.y_row, count, values)
                 if shifted and position == 0:
-                    store(sums, 0, load(values, 0, zero))
+                    store(sums, 0, load(source, 0, zero) if step == 1 else load(values, 0, zero))
                 shift, squares, one, two = load(sums, 0, zero), zero, zero, zero
                 for t in range(count):
-                    value = (load(values, t * _LANES, zero) - shift) * rows[t * pitch]
+                    if step == 1:
+                        prefetch(source, t * reader.y_row + 8 * _LANES)
+                        value = load(source, t * reader.y_row, zero)
+                    else:
+                        value = load(values, t * _LANES, zero)
+                    value = (value - shift) * rows[t * pitch]
                     squares = fma(value, value, squares)
                     one, two = fma(value, rows[t * pitch + 1], one), fma(value, rows[t * pitch + 2], two)
                     store(values, t * _LANES, value)
@@ -125,8 +142,7 @@ def _cross(
                 store(sums, 2 * _LANES, load(sums, 2 * _LANES, zero) + one)
                 store(sums, 3 * _LANES, load(sums, 3 * _LANES, zero) + two)
                 complete |= any_lane(squares == squares)
-                for j in range(3, pitch, 4):
-                    _add_products(values, count, advance(rows, j), pitch, advance(sums, (j + 1) * _LANES))
+                _add_products(values, count, rows, pitch, sums)
             if not complete:
                 break
         for vector in range(n_vectors):

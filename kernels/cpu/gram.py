@@ -184,5 +184,7 @@ def finish(reader: Reader, span: Span, sums: SumsView, slot: int, n_obs: int, sp
 
 def mirrored(gram: Tensor, width: int) -> Tensor:
     """Padded lower triangles as symmetric (items, width, width)."""
-    lower = torch.ones(width, width, dtype=torch.bool, device=gram.device).tril_()
-    return torch.where(lower, gram[:, :width, :width], gram[:, :width, :width].mT).contiguous()
+    own = gram.numpy()[:, :width, :width]  # torch's threads would spin afterwards, and slow the next kernel
+    return torch.from_numpy(
+        np.ascontiguousarray(np.where(np.tri(width, dtype=bool), own, own.swapaxes(1, 2)))
+    )

@@ -303,21 +303,17 @@ def _scatter(source: int, target: int, like: float, width: int, places: Pointer,
 
 
 @inline
-def _hand_over(solved: Solution, out: Solution, p: int, count: int, work: _Work, doubtful: int) -> None:
+def _hand_over(solved: Solution, out: Solution, p: int, count: int, places: Pointer) -> None:
     keep_loops()
-    places, one, byte = pointer(work.places, 0), np.int64(1), np.int8(0)
+    one, byte = np.int64(1), np.int8(0)
     _scatter(solved.params, out.params, 0.0, p, places, count)
+    _scatter(solved.status, out.status, byte, one, places, count)
+    _scatter(solved.rank, out.rank, np.int32(0), one, places, count)
+    _scatter(solved.residual_norm, out.residual_norm, 0.0, one, places, count)
+    _scatter(solved.r2, out.r2, 0.0, one, places, count)
+    _scatter(solved.has_constant, out.has_constant, byte, one, places, count)
     _scatter(solved.root, out.root, 0.0, p * p, places, count)
     _scatter(solved.rounding, out.rounding, 0.0, one, places, count)
-    _scatter(solved.has_constant, out.has_constant, byte, one, places, count)
-    for slot in range(count):
-        place, status = places[slot], pointer(solved.status, byte)[slot]
-        pointer(out.status, byte)[place], pointer(out.n_obs, 0)[place] = status, pointer(work.n_obs, 0)[slot]
-        pointer(out.rank, np.int32(0))[place] = pointer(solved.rank, np.int32(0))[slot]
-        pointer(out.residual_norm, 0.0)[place] = pointer(solved.residual_norm, 0.0)[slot]
-        pointer(out.r2, 0.0)[place] = pointer(solved.r2, 0.0)[slot]
-        if status >= ILL_CONDITIONED:
-            pointer(doubtful, byte)[pointer(work.runs, 0)[slot]] = 1
 
 
 @kernel
@@ -337,7 +333,7 @@ def _scan(
 ) -> None:
     """`tensors` are the cores, the size of one, the ridge of each run, and the mask of doubtful runs."""
     keep_loops()
-    (cores, size, ridges, doubtful), d, slot, zero = tensors, reader.n_features, 0, np.int64(0)
+    (cores, size, ridges, doubtful), d, slot = tensors, reader.n_features, 0
     for place in range((_pitch(sums.pitch) + BLOCK) * PITCH):  # stray denormals in the padding would be slow
         pointer(work.tile, 0.0)[place] = 0.0
     for number in range(first, last):
@@ -353,9 +349,33 @@ def _scan(
             pointer(work.ridge, 0.0)[own] = pointer(ridges, 0.0)[number] if ridges else 0.0
         slot += run.length
         if slot >= _FEWEST_FACTORED or number == last - 1:
-            _fill_solution(sums, zero, zero, slot, d, rule, solved, work.factor, lanes_like)
-            _hand_over(solved, out, d + rule.intercept, slot, work, doubtful)
+            # Results that follow each other go straight to their places, unless the ridge is by slot.
+            places = pointer(work.places, 0)
+            in_place = places[max(slot - 1, 0)] - places[0] == slot - 1 and not (reader.row_index or ridges)
+            start = places[0] if in_place else 0
+            _fill_solution(
+                sums,
+                start,
+                start,
+                start + slot,
+                d,
+                rule,
+                out if in_place else solved,
+                work.factor,
+                lanes_like,
+            )
+            if not in_place:
+                _hand_over(solved, out, d + rule.intercept, slot, places)
+            for own in range(slot):
+                pointer(out.n_obs, 0)[places[own]] = pointer(work.n_obs, 0)[own]
+                if pointer(out.status, np.int8(0))[places[own]] >= ILL_CONDITIONED:
+                    pointer(doubtful, np.int8(0))[pointer(work.runs, 0)[own]] = 1
             slot = 0
+
+
+def run_within(length: int) -> int:
+    """The best run for a window. A long one has each row read only twice, but leaves few to shift by."""
+    return length - length // 8
 
 
 def takes_scan(n_features: int) -> bool:
@@ -401,7 +421,15 @@ def scan(
             work,
         )
         _scan(
-            reader, slide, view._replace(ridge=work.ridge), tensors, first, last, *targets, *own, lanes_for(d)
+            reader,
+            slide,
+            view._replace(ridge=view.ridge and work.ridge),
+            tensors,
+            first,
+            last,
+            *targets,
+            *own,
+            lanes_for(d),
         )
 
     parallel_for(task, slide.n_runs, runs.rows.longest * 2 * factor_cost(d))

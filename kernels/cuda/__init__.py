@@ -15,7 +15,7 @@ from .refine import refine
 from .residuals import residuals
 from .rolling import join, longest_run, roll, rotate_items, summarise
 from .sandwich import sandwich, takes_sandwich
-from .scan import direct_rows, scan, takes_scan
+from .scan import direct_rows, run_within, scan, takes_scan
 from .sgd import sgd
 from .solve import ABSENT, prepared, solve
 from .stages import each_item
@@ -49,6 +49,7 @@ __all__ = [
     "roll",
     "rotate_items",
     "row_order",
+    "run_within",
     "sandwich",
     "scan",
     "sgd",

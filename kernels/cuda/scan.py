@@ -230,6 +230,11 @@ def _scan(
     tl.store(doubtful + number, needs_repair, mask=(number < n_runs) & (lane == 0))
 
 
+def run_within(length: int) -> int:
+    """The best run for a window: a power of two, which fills its lanes."""
+    return 1 << length.bit_length() - 1
+
+
 def takes_scan(n_features: int) -> bool:
     return n_features <= plan.WIDEST_NARROW
 
