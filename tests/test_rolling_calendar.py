@@ -190,10 +190,8 @@ def test_cubes_take_their_dates_from_the_dimension_and_dask_from_order(rng, lazy
             ({"window": bad}, ValueError, "positive duration")
             for bad in ("1M", "1mo", "1y", "0D", "-3D", "30", "")
         ),
-        *(
-            ({"halflife": bad}, ValueError, "positive duration")
-            for bad in (dt.timedelta(-1), np.timedelta64(1, "Y"))
-        ),
+        ({"halflife": dt.timedelta(-1)}, ValueError, "positive duration"),
+        ({"halflife": np.timedelta64(1, "Y")}, TypeError, "number of days"),
     ],
 )
 def test_bad_durations(options, error, message):

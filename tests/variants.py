@@ -116,7 +116,7 @@ def cross(rows):
 
 def _runs(rows, window, halflife, dated, ridge, cov):
     """Each item stands for one run, unless the rows are dense."""
-    counts, run_rows = empty(rows.n_items, dtype=torch.int64), min(32, 1 << window.bit_length() - 1)
+    counts, run_rows = empty(rows.n_items, dtype=torch.int64), min(32, cuda.run_within(window))
     runs = Runs(rows, counts, Calendar(*[counts] * 7) if dated else None)
     if rows.starts is None and rows.problems is None:
         runs = Runs(rows._replace(cut=-(-rows.longest // run_rows), longest=run_rows), None)
@@ -307,7 +307,7 @@ VARIANTS = {
     "stages d2": Variant(lambda: stages(2)),
     "stages d300 float64": Variant(lambda: stages(300, dtype=F64)),
     "stages d40 without moments": Variant(lambda: stages(40, moments=False)),
-    "scan d3": Variant(lambda: scan(dense(100, 5000, 3, F64), 252)),
+    "scan d3": Variant(lambda: scan(dense(100, 5000, 3, F64), 252), spilled_bytes=32),
     "scan d1 short": Variant(lambda: scan(time_first(100, 5000, 1), 5, ridge=True)),
     "scan d5 with errors": Variant(lambda: scan(dense(100, 5000, 5), 60, cov=True)),
     "scan d2 dated": Variant(lambda: scan(groups(100, 80, 2, weighted=True), 5000, True, dated=True)),

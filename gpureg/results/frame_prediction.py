@@ -27,7 +27,7 @@ def check_own_series(fit: Estimates, table: Any) -> None:
     if (given[given >= 0, None] != (windows.place.cpu() >> GROUP_SHIFT).unique()).any():
         raise ValueError(
             "This is the fit of one row of one series, but the frame holds other series. Use fit.last(), "
-            "which holds the latest fit of each."
+            "which holds the latest fit of each, or select one series with fit.group(label)."
         )
 
 

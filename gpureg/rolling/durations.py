@@ -27,6 +27,10 @@ def duration_of(name: str, value: Any) -> Duration | None:
         given = np.timedelta64(given)
     if isinstance(given, np.timedelta64):
         unit, count = np.datetime_data(given.dtype)
+        if unit in "YM":
+            raise TypeError(
+                f"{name} cannot be {value!r}: months and years differ in length. Pass a number of days."
+            )
         given = f"{int(given.astype(np.int64)) * count}{unit}"
     if not isinstance(given, str):
         return None

@@ -5,6 +5,7 @@ from .cross import cross
 from .descent import descend
 from .factor import factor
 from .inference import t_tests
+from .launch import wait
 from .loss import loss_sums
 from .merge import merge
 from .moments import moments, piece_rows
@@ -16,7 +17,7 @@ from .rolling import join, longest_run, roll, rotate_items, summarise
 from .sandwich import sandwich, takes_sandwich
 from .scan import direct_rows, run_within, scan, takes_scan
 from .sgd import sgd
-from .solve import ABSENT, prepared, solve, wait
+from .solve import ABSENT, prepared, solve
 from .stages import each_item
 from .targets import finish_targets
 from .variances import variances

@@ -141,3 +141,7 @@ def parallel_for(
         for helper in helpers:
             if not helper.cancel():
                 helper.result()
+
+
+def wait(device: torch.device) -> None:
+    """Kernels have ended when they return."""

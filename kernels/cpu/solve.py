@@ -1,7 +1,6 @@
 """Moments and factorisation together, with the sums passing through the cache alone."""
 
 from collections.abc import Callable
-from typing import Any
 
 from ..records import CPU, Rule, RuleView, Solution
 from ..rows import Rows
@@ -62,7 +61,3 @@ def prepared(rows: Rows, rule: Rule, out: Solution) -> Callable[..., None] | Non
         factorise(sums, 0, 0, n_items, d, view.readdressed(ridge, CPU), fields, work, lanes)
 
     return run
-
-
-def wait(device: Any) -> None:
-    """Kernels have ended when they return."""

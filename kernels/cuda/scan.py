@@ -268,7 +268,8 @@ def scan(
         doubtful,
     )
     sizes = n_runs, window.run_rows, window.rate, Storage.of(d), lanes.bit_length() - 1, threads
-    is_plain = not (window.rate or rule.keep_root) and cores is None and runs.depth is None and rule.intercept
+    extra = cores, runs.depth, rule.ridge, runs.rows.weights, runs.rows.index
+    is_plain = rule.intercept and not (window.rate or rule.keep_root) and all(own is None for own in extra)
     limit: dict[str, Any] = {"maxnreg": plan.scan_registers(d)} if is_plain else {"roomy": True}
     n_programs = plan.ceil_div(n_runs * lanes, threads)
     launch(_scan, n_programs, device, *records, *sizes, warps=threads // WARP, **limit)
