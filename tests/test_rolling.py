@@ -368,3 +368,26 @@ def test_bad_options(options, error, message):
 def test_too_many_features():
     with pytest.raises(ValueError, match="limit for rolling fits is 256"):
         gpureg.fit_rolling(np.zeros((3, 257)), np.zeros(3))
+
+
+@pytest.mark.parametrize("options", [{"window": 1}, {"window": 3, "min_obs": 3}, {"min_obs": 2}], ids=str)
+def test_an_infinity_in_the_only_row_is_no_gap(target, options):
+    result = target.run(gpureg.fit_rolling, np.array([1.0]), np.array([np.inf]), **options)
+    assert result.status.tolist() == [Status.NONFINITE]
+    assert result.n_obs.tolist() == [1]
+
+
+def test_rows_after_an_infinity_are_counted_before_the_window_is_full(target, short_runs, rng, monkeypatch):
+    short_runs(target, 4)
+    monkeypatch.setattr(backends.kernels_for(target.device), "direct_rows", lambda _: 0)
+    X, y = data(rng, 20, 1)
+    y[[0, 5]] = np.inf
+    assert target.run(gpureg.fit_rolling, X, y, window=18).n_obs.tolist() == [*range(1, 19), 18, 18]
+
+
+def test_one_row_after_a_gap_has_no_r2_without_intercept(target, rng):
+    x, y, weights = rng.uniform(1, 2, (3, 200))
+    y[np.arange(200) % 4 != 1] = np.nan
+    result = target.run(gpureg.fit_rolling, x, y, weights=weights, window=4, intercept=False)
+    assert_allclose(result.coef[3:, 0], (y / x)[1::4].repeat(4)[2:-1], 1e-14)
+    assert np.isnan(result.r2).all()

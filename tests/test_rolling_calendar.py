@@ -232,3 +232,15 @@ def test_last_of_a_frame_scores_new_rows_by_key(rng, library):
     scored = last.predict(library({"x": [2.0, 0.0], "key": ["c", "a"]}))
     assert_allclose(np.asarray(scored), [last.params[2] @ [1, 2], last.params[0, 0]])
     assert list(result[key != "b"].last().to_frame("pandas")["key"]) == ["a", "c"]
+
+
+def test_series_of_one_row_with_times_of_their_own(target, rng):
+    y, days = rng.normal(size=(40, 1)), rng.permutation(40)[:, None]
+    result = target.run(fit_rolling, np.zeros((1, 0)), y, order=START + days, window="9D")
+    assert_array_equal(result.intercept, y)
+
+
+@pytest.mark.parametrize("window", [dt.timedelta.max, dt.timedelta(microseconds=2**64 + 1)], ids=str)
+def test_a_timedelta_too_long_for_numpy_covers_every_row(rng, window):
+    result = fit_rolling(*data(rng, 5, 1), order=START + np.arange(5), window=window)
+    assert result.n_obs.tolist() == [1, 2, 3, 4, 5]

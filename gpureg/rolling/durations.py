@@ -24,7 +24,7 @@ def duration_of(name: str, value: Any) -> Duration | None:
     """An option that is text or a time delta. None for any other."""
     given = value.to_timedelta64() if hasattr(value, "to_timedelta64") else value  # pandas' has nanoseconds
     if isinstance(given, datetime.timedelta):
-        given = np.timedelta64(given)
+        given = f"{given // datetime.timedelta(microseconds=1)}us"  # NumPy would wrap a long one round
     if isinstance(given, np.timedelta64):
         unit, count = np.datetime_data(given.dtype)
         if unit in "YM":

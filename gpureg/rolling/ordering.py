@@ -78,4 +78,5 @@ def with_order(rows: Rows, index: Tensor) -> Rows:
         return rows._replace(index=index)
     items = torch.arange(rows.n_items, device=rows.device)
     starts = items * rows.longest
-    return rows._replace(problems=items, starts=starts, stops=starts + rows.longest, index=index.flatten())
+    index = index.flatten().contiguous()  # a broadcast one with one row a series would stay a view
+    return rows._replace(problems=items, starts=starts, stops=starts + rows.longest, index=index)

@@ -33,6 +33,7 @@ from .gram import Ahead, SumsView, add_gram, gram_pitch, places_of, sums_at, sum
 from .launch import address, addresses, inline, kernel, parallel_for, scratch
 from .reader import BLOCK, PITCH, TILE_ROWS, Reader, Span, read_row, read_weighted_tile, reader_of, row_at
 from .rolling import longest_run
+from .rules import RANK
 from .runs import Run, Slide, locate_run, time_of, window_start
 from .simd import (
     Pointer,
@@ -210,6 +211,9 @@ def _sum_run(
     if end:
         decay = math.exp(slide.rate * (time_of(slide, run, -1) - time_of(slide, run, 0)))
         tallies = _take_core(pointer(core, 0.0), width - 1, decay, pitch, shift, gram)
+    for column in range(width - 1):
+        if not abs(shift[column]) < math.inf:  # a row less it could be NaN, and pass for a gap
+            shift[column] = 0.0
 
     offset = earliest
     while offset < run.length:  # the head, the rest of the common rows, and the run
@@ -291,6 +295,10 @@ def _finish_run(
         is_early = run.depth + t < slide.warm_up
         pointer(sums.n_obs, 0)[slot + t] = 0 if is_early else n_obs if trace < math.inf else COUNTLESS
         pointer(sums.poisoned, np.int8(0))[slot + t] = 0
+        # Without intercept the factorisation does not check y's moment about its mean, which r2 may need.
+        y_sum, y_squares = gram[columns * sums.pitch], gram[columns * (sums.pitch + 1)]
+        if RANK.has_lost_target(y_squares - y_sum / gram[0] * y_sum, y_squares):
+            gram[0] = math.nan
         pointer(work.places, 0)[slot + t], pointer(work.n_obs, 0)[slot + t] = place, n_obs
 
 

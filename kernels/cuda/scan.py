@@ -222,6 +222,9 @@ def _scan(
         for k in tl.static_range(i + 1):
             line += (terms[k] * decay,)
         gram, squares = gram + (line,), squares + line[i:]  # noqa: RUF005
+    if out.has_constant is not None:  # then nothing else checks y's moment about its mean, which r2 may need
+        lost = RANK.has_lost_target(gram[K][K] - gram[K][0] / weight * gram[K][0], gram[K][K])
+        gram = ((or_nan(~lost, weight),),) + gram[1:]  # noqa: RUF005
     early = is_early(slide, run, lane)
     counted = tl.where(early, 0, tl.where(weight < INFINITY, n_obs.to(tl.int64), _COUNTLESS))
     status = factor_columns(Sums(shift, gram, squares, counted, lane < 0), rule, out, place, inside, number)
