@@ -22,6 +22,8 @@ def short_runs(monkeypatch):
 
     def shorten(target, rows):
         monkeypatch.setattr(backends.kernels_for(target.device), "longest_run", lambda _: rows)
+        if target.name == "cpu":  # which would leave such short windows to triangles
+            monkeypatch.setattr(backends.kernels_for(target.device), "takes_scan", lambda *_: True)
 
     return shorten
 
@@ -371,7 +373,8 @@ def test_too_many_features():
 
 
 @pytest.mark.parametrize("options", [{"window": 1}, {"window": 3, "min_obs": 3}, {"min_obs": 2}], ids=str)
-def test_an_infinity_in_the_only_row_is_no_gap(target, options):
+def test_an_infinity_in_the_only_row_is_no_gap(target, short_runs, options):
+    short_runs(target, 4)
     result = target.run(gpureg.fit_rolling, np.array([1.0]), np.array([np.inf]), **options)
     assert result.status.tolist() == [Status.NONFINITE]
     assert result.n_obs.tolist() == [1]
@@ -385,9 +388,22 @@ def test_rows_after_an_infinity_are_counted_before_the_window_is_full(target, sh
     assert target.run(gpureg.fit_rolling, X, y, window=18).n_obs.tolist() == [*range(1, 19), 18, 18]
 
 
-def test_one_row_after_a_gap_has_no_r2_without_intercept(target, rng):
+def test_one_row_after_a_gap_has_no_r2_without_intercept(target, short_runs, rng):
+    short_runs(target, 4)
     x, y, weights = rng.uniform(1, 2, (3, 200))
     y[np.arange(200) % 4 != 1] = np.nan
     result = target.run(gpureg.fit_rolling, x, y, weights=weights, window=4, intercept=False)
     assert_allclose(result.coef[3:, 0], (y / x)[1::4].repeat(4)[2:-1], 1e-14)
     assert np.isnan(result.r2).all()
+
+
+@pytest.mark.parametrize(
+    ("d", "window", "scanned"), [(1, 3, False), (1, None, False), (1, 16, True), (8, 10, True)]
+)
+def test_the_cpu_scans_only_where_that_is_quicker(rng, monkeypatch, d, window, scanned):
+    kernels, calls, (X, y) = backends.kernels_for(torch.device("cpu")), [], data(rng, 40, d)
+    scan = kernels.scan
+    monkeypatch.setattr(kernels, "scan", lambda *arguments: calls.append(1) or scan(*arguments))
+    result = gpureg.fit_rolling(X, y, window=window, halflife=5, device="cpu")
+    assert bool(calls) == scanned
+    assert_allclose(result.params[20:], next(by_lstsq(X, y, window, 5))[20:], 1e-9)

@@ -59,7 +59,7 @@ DATED = [
 def test_each_way_to_a_window(target, short_runs, rng, monkeypatch, options, path):  # noqa: F811
     short_runs(target, 4)
     kernels = backends.kernels_for(target.device)
-    monkeypatch.setattr(kernels, "takes_scan", lambda _: path != "triangles")
+    monkeypatch.setattr(kernels, "takes_scan", lambda *_: path != "triangles")
     monkeypatch.setattr(kernels, "direct_rows", lambda _: 1000 * (path == "moments"))
     (X, y), days = data(rng, 45, 1), days_with_holes(rng, 45)
     y[[3, 20, 21]] = np.nan

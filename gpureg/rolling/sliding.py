@@ -88,7 +88,11 @@ def _fit_runs(runs: Runs, window: Window, longest: int, rule: Rule, out: Solutio
     """From moments; where those lose digits, from triangles; where those overflow, one by one."""
     device, d = runs.rows.device, runs.rows.n_features
     kernels, cores, chosen = kernels_for(device), None, None
-    if kernels.takes_scan(d) and window.run_rows <= LONGEST_SCANNED and not hides_constant(rule):
+    if (
+        kernels.takes_scan(d, window.length)
+        and window.run_rows <= LONGEST_SCANNED
+        and not hides_constant(rule)
+    ):
         cores = _cores(runs, window, longest) if window.length > kernels.direct_rows(d) else None
         doubtful = kernels.scan(runs, window, cores, rule, out, extras)
         if not any_flagged(device) or not len(chosen := doubtful.nonzero()[:, 0]):

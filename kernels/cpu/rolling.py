@@ -114,10 +114,8 @@ def _add_tile_row(
     """Add row t of each lane's tile. Returns the decay that its age gives it, or else the triangle."""
     keep_loops()
     source, apart = advance(lanes.tile, t * (columns + 2)), lanes.tile_rows * (columns + 2)
-    weight, decay = (
-        gather(source, columns, apart, zeros()),
-        _decay(slide, gather(source, columns + 1, apart, zeros())),
-    )
+    weight, age = gather(source, columns, apart, zeros()), gather(source, columns + 1, apart, zeros())
+    decay = _decay(slide, age) if head or slide.times else where(age > 0.0, slide.row_decay, zeros() + 1.0)
     peak, least = weight, zeros() + 1.0
     for k in range(columns):
         value = gather(source, k, apart, weight)

@@ -3,6 +3,7 @@
 An *offset* counts rows from a run's first.
 """
 
+import math
 from typing import NamedTuple
 
 from ..windows import Calendar, Runs, Window
@@ -20,6 +21,7 @@ class Slide(NamedTuple):
     depth: int
     length: int
     rate: float
+    row_decay: float  # for an age of 1
     warm_up: int
     run_rows: int
     core_rows: int
@@ -36,7 +38,8 @@ class Slide(NamedTuple):
     def of(runs: Runs, window: Window) -> "Slide":
         calendar = _NO_CALENDAR if runs.calendar is None else addresses(runs.calendar)
         counts = window.warm_up, window.run_rows, window.core_runs * window.run_rows
-        return Slide(runs.rows.n_items, address(runs.depth), window.length, window.rate, *counts, *calendar)
+        decay = window.rate, math.exp(-window.rate)
+        return Slide(runs.rows.n_items, address(runs.depth), window.length, *decay, *counts, *calendar)
 
 
 class Run(NamedTuple):

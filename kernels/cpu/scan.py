@@ -17,6 +17,7 @@ from ..windows import (
     COUNTLESS,
     DECAY_SQUARES,
     DECAYS,
+    ENDLESS,
     FLAW,
     MEAN,
     N_OBS,
@@ -386,8 +387,9 @@ def run_within(length: int) -> int:
     return length - length // 8
 
 
-def takes_scan(n_features: int) -> bool:
-    return True
+def takes_scan(n_features: int, length: int) -> bool:
+    """Triangles are as quick for a window without a head, and quicker for a short and narrow one."""
+    return length != ENDLESS and (length >= 16 or n_features >= 8)
 
 
 def direct_rows(n_features: int) -> int:

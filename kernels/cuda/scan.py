@@ -238,7 +238,7 @@ def run_within(length: int) -> int:
     return 1 << length.bit_length() - 1
 
 
-def takes_scan(n_features: int) -> bool:
+def takes_scan(n_features: int, length: int) -> bool:
     return n_features <= plan.WIDEST_NARROW
 
 
