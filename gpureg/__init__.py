@@ -5,6 +5,7 @@ from .adapters.cubes import fit_xarray
 from .adapters.frames import fit_frame
 from .api.exact import fit
 from .api.gd import fit_gd
+from .api.loading import load
 from .api.rolling import fit_rolling
 from .api.sgd import fit_sgd
 from .exact.moments import Moments
@@ -26,6 +27,7 @@ __all__ = [
     "fit_rolling",
     "fit_sgd",
     "fit_xarray",
+    "load",
     "loss_and_grad",
     "make_regressions",
     "plot",

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from ..algebra.data import Data
 from ..algebra.sums import merged, sums_bytes, sums_of
+from ..core.archive import FilePath
 from ..core.arrays import Array
 from ..core.chunks import map_items
 from ..core.pickling import PickledByValue
 from ..core.records import moved, taken
+from ..core.storing import store
 from ..core.tracing import untraced
 from ..inputs.axes import Axis, feature_order, shared_axes
 from ..inputs.groups import group_of_each_row, group_rows, joined_labels
@@ -127,6 +129,18 @@ class Moments(PickledByValue):
         group = None if self.groups is None else torch.arange(self.shape[0], device=device)
         values = values._replace(n_rows=self._n_rows, group=group, origin=origin)
         return Fit(values.reshaped(self.shape), setup)
+
+    @untraced
+    def save(self, path: FilePath) -> None:
+        """Write these moments to one file, for `gpureg.load`. A save that fails leaves the old file whole.
+
+        >>> import gpureg, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     gpureg.Moments.of([0, 1], [1, 3]).save(f"{folder}/so-far.gpureg")
+        ...     gpureg.load(f"{folder}/so-far.gpureg") + gpureg.Moments.of([2], [5])
+        Moments(shape=(), features=1, rows=3)
+        """
+        store(path, self)
 
     def __repr__(self) -> str:
         return (

@@ -8,16 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.archive import FilePath
 from ..core.arrays import Array
 from ..core.backends import CPU, backend_name
 from ..core.columns import is_frame, native
 from ..core.pickling import PickledByValue
 from ..core.records import mapped
+from ..core.storing import store
 from ..core.tracing import are_tensors, is_traced, untraced
 from ..inputs.lookup import position_of
 from ..inputs.problems import Problems
 from . import display, frame_prediction, prediction, tables
 from .estimates import Estimates
+from .saved import saved_fit
 from .values import Setup, Values
 
 
@@ -207,6 +210,18 @@ class Fit(Estimates, PickledByValue):
     def summary(self) -> str:
         """A table of one problem's parameters and errors, or of how a batch's parameters are spread."""
         return display.summary(self)
+
+    @untraced
+    def save(self, path: FilePath) -> None:
+        """Write this fit to one file, for `gpureg.load`. A save that fails leaves the old file whole.
+
+        >>> import gpureg, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     gpureg.fit([0, 1, 2], [1, 3, 5]).save(f"{folder}/line.gpureg")
+        ...     gpureg.load(f"{folder}/line.gpureg").params.round(6).tolist()
+        [1.0, 2.0]
+        """
+        store(path, saved_fit(self, self._sweep))
 
     def __repr__(self) -> str:
         return display.headline(self)
