@@ -86,6 +86,9 @@ DENSE = {
     "moments": lambda: gpureg.Moments.of(TICKS, Y).fit(cov="classical"),
     "sgd": lambda: gpureg.fit_sgd(X.astype("f4"), Y.astype("f4"), epochs=3, history="step"),
     "sweep": lambda: gpureg.fit_sgd(X, Y, lr=[0.01, 0.1], epochs=3, history="epoch", intercept=False),
+    "dask sweep": lambda: gpureg.fit_gd(
+        da.from_array(X, (2, 12, 2)), da.from_array(Y, (2, 12)), lr=[0.1, 0.5], history="full"
+    ),
     "gd": lambda: gpureg.fit_gd(TICKS, Y, history="full"),
     "rolling": lambda: gpureg.fit_rolling(TICKS, Y, window=6, cov="classical"),
     "decay": lambda: gpureg.fit_rolling(X, Y, halflife=4, cov="classical", intercept=False),

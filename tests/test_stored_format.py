@@ -232,7 +232,7 @@ def spoilt(record):
     for name, field in record._asdict().items():
         if isinstance(field, torch.Tensor):
             wrong = [field[:-1], field[..., None], field.to(torch.uint8), field.numpy()]
-            wrong += [field[..., :-1]] * (name != "history")
+            wrong += [field[..., :-1]] * (name not in ("history", "params"))  # which set their own widths
         else:
             wrong = spoilt(field) if hasattr(field, "_asdict") else []
         yield from (record._replace(**{name: own}) for own in wrong)
@@ -242,19 +242,19 @@ def test_tensors_that_do_not_match_the_batch_are_refused(fit, path):
     sweep, rolling, moments = (
         gpureg.load(STORED / f"v1-{name}.gpureg") for name in ("sweep", "rolling", "moments")
     )
-    saved = saved_fit(fit, None)
+    saved = saved_fit(fit)
     records = [
         *(saved._replace(values=own) for own in spoilt(fit.tensors)),
+        *(saved_fit(rolling)._replace(values=own) for own in spoilt(rolling.tensors)),
         *(
-            saved_fit(rolling, None)._replace(values=own)
-            for own in spoilt(rolling.tensors)
-            if own.params is rolling.tensors.params
+            saved_fit(sweep)._replace(sweep=saved_fit(sweep.sweep)._replace(values=own))
+            for own in spoilt(sweep.sweep.tensors)
         ),
-        *(saved_fit(sweep, None)._replace(sweep=own) for own in spoilt(sweep.sweep.tensors)),
         *(gpureg.Moments(**vars(moments) | {"_sums": own}) for own in spoilt(moments._sums)),
         *(gpureg.Moments(**vars(moments) | {name: torch.ones(1)}) for name in ("_n_rows", "_eps", "_origin")),
         gpureg.Moments(**vars(moments) | {"shape": (1, 2)}),
         saved._replace(values=fit.tensors._replace(r2=None)),
+        saved._replace(values=fit.tensors._replace(params=fit.tensors.params[:, :1])),
         saved._replace(setup=fit.setup._replace(intercept=2)),
     ]
     for record in records:

@@ -98,14 +98,9 @@ def _sizes(setup: Setup, n_features: int) -> dict[str, int]:
 
 
 def _fit(saved: SavedFit) -> Fit:
-    values, setup, sweep = saved.values, saved.setup, saved.sweep
-    batch, sizes = values.status.shape, _sizes(setup, values.params.shape[-1] - setup.intercept)
-    _check_record(values, batch, sizes)
-    fit = _FITS[saved.kind](values, setup)
-    if sweep is None:
-        return fit
-    _check_record(sweep, (len(sweep.status), *batch), sizes)
-    return fit.with_sweep(Fit(sweep, setup._replace(is_sweep=True)))
+    values, setup = saved.values, saved.setup
+    _check_record(values, values.status.shape, _sizes(setup, values.params.shape[-1] - setup.intercept))
+    return _FITS[saved.kind](values, setup).with_sweep(None if saved.sweep is None else _fit(saved.sweep))
 
 
 def _moments(moments: Moments) -> Moments:
