@@ -27,6 +27,7 @@ TITLES = {
     "descent": "Full-batch descent, against one exact fit",
     "errors": "Standard errors",
     "inference": "Errors and p-values, against a fit without them",
+    "covariates": "Shared covariates, against residualising by matrix products",
     "messy": "Singular and ill-conditioned problems, against a clean batch",
     "skewed": "One giant group, against groups of one size",
     "gradient": "Forward and backward",

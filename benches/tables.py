@@ -7,6 +7,7 @@ import torch
 
 from .contest import CPU, ON_GPU, Job
 from .dense import Dense, ErrorCost, Errors, Gradient, Messy, Noisy, Predict, Streamed
+from .inference import Clustered, Covariates
 from .layouts import Cube, Flights, Frame, Groups, Rolling, Shared, Skewed
 from .training import Descent, Option, Sgd
 
@@ -85,6 +86,8 @@ def cases(quick: bool) -> Iterator[Case]:
     yield case("inference", ErrorCost(size(100_000, 5), 252, 5, "classical", pvalue=True), 1 / 2, 1 / 2.5)
     yield case("inference", ErrorCost(size(100_000, 5), 252, 5, "HC3"), 1 / 4)
     yield case("inference", ErrorCost(size(100_000, 5), 252, 5, "HAC"), 1 / 6, 1 / 8)
+    yield case("inference", Clustered(size(100_000, 5), 252, 5, "cluster"), 1 / 6)
+    yield case("covariates", Covariates(size(300_000, 5), 600, 1, 24), 2, 4)
     yield case("messy", Messy(size(1_000_000, 5), 32, 2), 1 / 3)
     yield case("messy", Messy(size(200_000, 5), 252, 5), 1 / 3)
     yield case("messy", Messy(size(100_000, 5), 252, 5, **DOUBLE), 1 / 3)

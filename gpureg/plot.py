@@ -15,7 +15,7 @@ from .inputs import shapes
 from .inputs.labels import as_column, objects
 from .inputs.lookup import match_groups
 from .kernels.rules import Status
-from .results import display, prediction
+from .results import prediction
 from .results.curves import Curves
 from .results.fit import Fit
 
@@ -236,7 +236,7 @@ def coefficients(fit: Fit, *, ax: "Axes | None" = None) -> "Axes":
     ['x0', 'x1']
     """
     setup, count, ax = fit.setup, math.prod(fit.shape), _axes(ax)
-    names = display.feature_names(setup, fit.params.shape[-1])
+    names = fit.param_names[int(setup.intercept) :]
     coef = _numbers(fit.coef).reshape(count, len(names))
     if setup.method == "rolling" and fit.shape and count and names:
         for name, paths in zip(names, coef.T.reshape(len(names), -1, fit.shape[-1]), strict=True):

@@ -155,6 +155,7 @@ class Solution(NamedTuple):
     root: Tensor | None = None  # (items, p, p), lower triangular: root' @ root inverts X'WX plus the penalty
     rounding: Tensor | None = None  # (items,), with `root`: the residual norm that arithmetic could leave
     ratio: Tensor | None = None  # (items, p, p), from `sandwich`
+    n_clusters: Tensor | None = None  # (items,) int64, from `sandwich`: those with a used row
     basis: Tensor | None = None  # (items, d + 2, d + 2)
     pivots: Tensor | None = None  # (items, d + 2)
     norms: Tensor | None = None  # (items, d + 1): the weighted length of each column, about zero
@@ -202,11 +203,12 @@ class Solution(NamedTuple):
 
 
 class Sandwich(NamedTuple):
-    """A kind of robust covariance (White, 1980; Newey and West, 1987)."""
+    """A kind of robust covariance (White, 1980; Newey and West, 1987; Liang and Zeger, 1986)."""
 
     power: int = 0  # of 1 - leverage, which divides each squared residual
     small_sample: bool = False  # whether to multiply by n / (n - rank)
     lags: int | None = None  # with Bartlett's weights, counted over the used rows
+    clustered: bool = False  # by `Rows.labels`. Otherwise any labels give the order for the lags.
 
 
 class Estimated(NamedTuple):
@@ -219,6 +221,7 @@ class Estimated(NamedTuple):
     rounding: Tensor
     count: Tensor  # type: ignore[assignment]  # (items,) int64 or float64
     rank: Tensor
+    n_clusters: Tensor | None = None  # int64; tests then have one degree of freedom fewer
 
 
 class Tests(NamedTuple):

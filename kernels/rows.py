@@ -30,6 +30,7 @@ class Rows(NamedTuple):
     stops: Tensor | None = None  # (items,)
     index: Tensor | None = None  # type: ignore[assignment]  # (positions,)
     cut: int = 0  # for moments and runs alone: each dense problem is so many items, of `longest` rows at most
+    labels: Tensor | None = None  # (*batch, n, k), whole numbers in float64: clusters, or an order
 
     @property
     def n_features(self) -> int:

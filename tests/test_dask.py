@@ -176,7 +176,7 @@ def test_bad_calls_fail_before_any_work(df):
             ),
             (lambda: gpureg.Moments.of(X, y), TypeError, "would load all of it"),
             (lambda: gpureg.fit_frame(lazy, y="y", x="c"), ValueError, "no column 'c'"),
-            (lambda: gpureg.fit_frame(lazy, y="y", x="key"), TypeError, "'key'"),
+            (lambda: gpureg.fit_frame(lazy, y="y", x="key"), ValueError, "'key'"),
         ]:
             with pytest.raises(error, match=message):
                 call()

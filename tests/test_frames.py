@@ -46,12 +46,13 @@ def test_results_match_statsmodels(df, convert):
     assert type(frame) is type(table) and fit.backend == "cpu"
     errors = [f"{kind}_{name}" for kind in ("stderr", "tvalue", "pvalue") for name in ("intercept", "b", "a")]
     frame = as_pandas(frame)
-    assert list(frame) == ["shop", "intercept", "coef_b", "coef_a", *errors, "r2", "n_obs", "status"]
+    statistics = ["r2", "n_obs", "status", "sigma", "adj_r2", "df_resid", "status_name"]
+    assert list(frame) == ["shop", "intercept", "coef_b", "coef_a", *errors, *statistics]
     for row, (shop, rows) in zip(frame.to_numpy(), df.dropna().groupby("shop"), strict=True):
         truth = smf.wls("y ~ b + a", rows.reset_index(), weights=rows.w.to_numpy()).fit()
         expected = np.r_[truth.params, truth.bse, truth.tvalues, truth.pvalues, truth.rsquared, truth.nobs, 0]
         assert row[0] == shop
-        np.testing.assert_allclose(row[1:].astype(float), expected)
+        np.testing.assert_allclose(row[1:-4].astype(float), expected)
 
 
 def test_several_keys_keep_their_types(df, convert):
@@ -163,9 +164,9 @@ def test_float32_columns_give_float32(df, convert):
         ({"weights": "mass"}, ValueError, "no column 'mass'"),
         ({"x": ["a", "b", "a"]}, ValueError, "'a' is named twice"),
         ({"x": ["y"]}, ValueError, "'y' is named twice"),
-        ({"x": "shop"}, TypeError, "'shop' is of type String"),
+        ({"y": "shop"}, TypeError, "'shop' holds categories"),
         ({"y": "day"}, TypeError, "'day'"),
-        ({"y": ["y", "b"]}, ValueError, "one column"),
+        ({"y": []}, ValueError, "names no column"),
         ({"x": np.ones(120)}, TypeError, "must name columns"),
         ({"groups": "shop"}, TypeError, "by="),
         ({"method": "qr"}, ValueError, "method must be"),

@@ -297,7 +297,8 @@ def test_polars_and_arrow_get_nulls(df, convert):
         fit_frame(df, y="y", x="a", by="k", cov="HC0").to_frame(name) for name in ("polars", "pyarrow")
     ]
     for table in map(pl.DataFrame, tables):
-        assert table.null_count().row(0)[1:-2] == (1,) * (table.width - 3)
+        floats = table.drop("n_obs", "status", "df_resid", "status_name")[:, 1:]
+    assert floats.null_count().row(0) == (1,) * floats.width
     for column in (fitted.predict(convert(df)), fitted.residuals(convert(df))):
         assert pl.Series(column).is_null().arg_true().to_list() == [0, 1]
 

@@ -29,20 +29,23 @@ LINES = [[1.3, 1.8], [5, -1]]
 PINNED_RECORDS = {
     "SavedFit": "kind values setup sweep",
     "Values": "params status n_obs residual_norm r2 rank has_constant covariance rounded training windows "
-    "n_effective decay_sum origin n_rows group",
-    "Covariance": "root rounding ratio",
+    "n_effective decay_sum origin n_rows group levels",
+    "Covariance": "root rounding ratio n_clusters",
+    "Levels": "seen hidden",
     "Training": "n_iter lr loss_sums history run",
     "Windows": "place left_out row",
     "Moments": "shape _sums _n_rows _eps _origin _setup",
     "Sums": "shift gram squares n_obs poisoned",
     "Setup": "method intercept cov backend output labelling labels n_rows n_unlabelled names source history "
-    "curves is_sweep",
+    "curves is_sweep covariates",
     "Output": "dtype device",
     "Labelling": "features batch rows keys design_axes",
     "Axis": "size labels dim of_columns",
     "Key": "name zone",
-    "FittedFrame": "columns library keys",
-    "Columns": "y x by weights order",
+    "FittedFrame": "design by order library keys has_target_key labels",
+    "Design": "targets factors features state clock",
+    "Factor": "name column expression levels keys coding",
+    "Clock": "unit origin kinds",
     "Curves": "pieces n_items width",
     "Piece": "items columns losses",
 }
@@ -121,6 +124,31 @@ def test_frames_of_version_1(name, library):
     assert type(fit.to_frame()).__module__.startswith(library)
     assert fit.to_frame("pandas").shop.tolist() == ["a", "b"]
     np.testing.assert_allclose(fit.predict(pd.DataFrame({"shop": ["b", "a"], "x": 10})), [-5, 19.3])
+
+
+def test_a_formula_of_version_1():
+    fit = gpureg.load(STORED / "v1-formula.gpureg")
+    new = pd.DataFrame({"shop": list("abb"), "x": 10, "kind": list("vuv"), "day": pd.Timestamp(NOON)})
+    assert fit.param_names == ["intercept", "center(x)", "kind[T.v]", "I(day > 9)"]
+    assert fit.n_clusters.tolist() == [4] * 4 and fit.time_origin == np.datetime64("2024-07-01T10")
+    np.testing.assert_allclose(fit.predict(new).y, [17.5, -5, np.nan])
+
+
+def test_a_stored_expression_runs_no_code(path):
+    saved = saved_fit(gpureg.load(STORED / "v1-formula.gpureg"))
+    source, marker = saved.setup.source, path.with_name("marker")
+    for text in (
+        f"open({str(marker)!r}, 'w')",
+        "np.save('marker', x)",
+        "x.__class__",
+        "center(x, [open][0])",
+    ):
+        factors = (source.design.factors[0]._replace(expression=text), *source.design.factors[1:])
+        changed = source._replace(design=source.design._replace(factors=factors))
+        store(path, saved._replace(setup=saved.setup._replace(source=changed)))
+        with pytest.raises(ValueError, match=r"A formula cannot hold|must be written out"):
+            gpureg.load(path)
+    assert not marker.exists()
 
 
 def test_moments_of_version_1():

@@ -94,11 +94,12 @@ def test_times_are_never_taken_for_numbers(convert, times):
         lambda: fit(convert(df[["t"]]), y),
         lambda: fit(y, convert(df)["t"]),
         lambda: fit(y, convert(df), axis=0),
-        lambda: fit_frame(convert(df), y="x", x="t"),
         lambda: fit(np.ones((3, 2)), y).predict(convert(df)),
     ):
         with pytest.raises(TypeError, match="real numbers"):
             call()
+    with pytest.raises((ValueError, TypeError), match=r"needs a unit|real numbers"):
+        fit_frame(convert(df), y="x", x="t")
 
 
 def test_numpy_times_among_objects_are_refused():

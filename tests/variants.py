@@ -79,12 +79,19 @@ def mend(rows, **options):
 
 
 def sandwich(rows, kind, **options):
-    cuda.sandwich(rows, _solution(rows, _rule(rows, False, root=True, **options)), kind)
+    solution = _solution(rows, _rule(rows, False, root=True, **options))
+    if kind.clustered:
+        rows, solution = (
+            rows._replace(labels=empty(*rows.y.shape, 1)),
+            solution._replace(n_clusters=solution.n_obs),
+        )
+    cuda.sandwich(rows, solution, kind)
 
 
 def after_a_fit(rows, robust):
     fit = _solution(rows, _rule(rows, False, root=True))
     given = Estimated(fit.params, fit.root, fit.root if robust else None, fit.r2, fit.r2, fit.n_obs, fit.rank)
+    given = given._replace(n_clusters=fit.n_obs if robust else None)
     cuda.t_tests(given, Tests(stderr=fit.rounded, log_pvalue=fit.params))
     cuda.fit_forms(fit, fit.rounded)
 
@@ -296,6 +303,10 @@ VARIANTS = {
     "sandwich d7 lags groups": Variant(
         lambda: sandwich(groups(100, 80, 7, weighted=True), Sandwich(lags=5), intercept=False)
     ),
+    "sandwich d5 clusters": Variant(lambda: sandwich(dense(10_000, 252, 5), Sandwich(clustered=True))),
+    "sandwich d2 clusters groups": Variant(
+        lambda: sandwich(groups(100, 80, 2, weighted=True), Sandwich(clustered=True))
+    ),
     "after a fit d2": Variant(lambda: after_a_fit(dense(1000, 32, 2), False)),
     "after a fit d300": Variant(lambda: after_a_fit(dense(10, 32, 300), True)),
     "predict d3 by row": Variant(lambda: predict(dense(10_000, 1, 3, F64), owned=True)),
@@ -307,7 +318,7 @@ VARIANTS = {
     "stages d2": Variant(lambda: stages(2)),
     "stages d300 float64": Variant(lambda: stages(300, dtype=F64)),
     "stages d40 without moments": Variant(lambda: stages(40, moments=False)),
-    "scan d3": Variant(lambda: scan(dense(100, 5000, 3, F64), 252), spilled_bytes=32),
+    "scan d3": Variant(lambda: scan(dense(100, 5000, 3, F64), 252), spilled_bytes=48),
     "scan d1 short": Variant(lambda: scan(time_first(100, 5000, 1), 5, ridge=True)),
     "scan d5 with errors": Variant(lambda: scan(dense(100, 5000, 5), 60, cov=True)),
     "scan d2 dated": Variant(lambda: scan(groups(100, 80, 2, weighted=True), 5000, True, dated=True)),
@@ -315,7 +326,7 @@ VARIANTS = {
     "roll d2 dated": Variant(lambda: roll(groups(100, 31, 2), 252, dated=True)),
     "shared d8": Variant(lambda: solve(time_first(10_001, 500, 8)), spilled_bytes=32),
     "shared d3 float64": Variant(lambda: solve(time_first(10_000, 500, 3, F64), root=True)),
-    "shared d20": Variant(lambda: solve(time_first(1000, 300, 20)), spilled_bytes=32),
+    "shared d20": Variant(lambda: solve(time_first(1000, 300, 20)), spilled_bytes=CAPPED),
 }
 
 

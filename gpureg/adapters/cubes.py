@@ -2,28 +2,23 @@
 
 import functools
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
-from ..core.arrays import as_tensor
-from ..core.backends import CPU
-from ..core.columns import as_array, library_of, native, unmasked
+from ..core import checks
+from ..core.arrays import on_host
+from ..core.columns import as_array
 from ..core.extras import require
 from ..core.tracing import untraced
-from ..inputs.axes import axes_of, shared_axes
-from ..inputs.frames import repeated
-from ..inputs.labelling import Labelling, for_each_problem
-from ..inputs.labels import category_ranks
 from ..inputs.numbers import Numbers, of_columns, read
-from ..results.tables import named_results
+from ..results.tables import Text, named_results
 from ..rolling.solver import Sliding
+from .cube_inputs import WAYS, covariates_of, features_of, labelled_options, readable
 from .methods import fit_function
-from .times import counted_in, with_plain_dates
 
-_LABELLED_OPTIONS = ("weights", "order", "ridge")
+_CUBES = ("fitted", "residuals")
 
 
 @untraced
@@ -33,6 +28,9 @@ def fit_xarray(
     *,
     dim: Hashable,
     time_unit: str | None = None,
+    degree: int = 1,
+    harmonics: int = 0,
+    keep: str | Sequence[str] = (),
     method: str = "exact",
     **options: Any,
 ) -> Any:
@@ -45,9 +43,12 @@ def fit_xarray(
         dim: The dimension that holds the rows.
         time_unit: For features that are times: "s", "m", "h", "D" or "Y", which is 365.25 days or a
             model calendar's own year. Dates count from the earliest one.
+        degree: The highest power of the coordinate `dim`. Those of "time" are "time2", "time3" and so on.
+        harmonics: The pairs of yearly waves, "sin1", "cos1", "sin2" and so on, of a coordinate of times.
+        keep: "fitted" and "residuals" add those, shaped like `y`.
         method: "exact", "sgd", "gd" or "rolling".
-        options: Those of the method's own function. `weights`, `order` and `ridge` may be DataArrays,
-            and the first two the names of coordinates.
+        options: Those of the method's own function. `weights`, `order`, `clusters` and `ridge` may be
+            DataArrays, and all but the last the names of coordinates. `covariates` may be given like `x`.
 
     Returns:
         A Dataset over the other dimensions, with the variables of `Fit.to_frame`, and `time_unit`
@@ -65,35 +66,42 @@ def fit_xarray(
         raise ValueError(f"y has no dimension {dim!r}. Pass dim= as one of {y.dims}.")
     for key in {"groups", "offsets", "axis"} & set(options):
         raise TypeError(f"fit_xarray takes no {key}=. Its problems lie along the other dimensions of y.")
-    y, given = _readable(xr, "y", y), _features(y, x, dim)
-    titles = {name: f"The feature {name!r}" for name in given}
-    beside = {key: options.get(key) for key in ("weights", "order")}
-    _check_labels({"y": y} | {titles[name]: given[name] for name in given} | beside, dim)
-    features = {name: _along(xr, titles[name], feature, dim) for name, feature in given.items()}
-    for name, feature in features.items():
-        if dim not in feature.dims:
-            raise ValueError(f"{titles[name]} has dimensions {feature.dims}, without {dim!r}.")
-    features, attrs = counted_in(time_unit, features, y[dim])
+    y, keep = readable(xr, "y", y), (keep,) if isinstance(keep, str) else tuple(keep)
+    for name in keep:
+        checks.choice("keep", name, _CUBES)
+    features, attrs = features_of(xr, y, x, dim, time_unit, degree, harmonics)
+    if options.get("covariates") is not None:
+        if keep:
+            raise ValueError(
+                "keep= needs every coefficient, and covariates= keeps none of theirs. Put them in x."
+            )
+        options["covariates"] = covariates_of(xr, y, options["covariates"], dim)
     is_dated = method == "rolling" and Sliding.of(options.get("window"), options.get("halflife")).is_dated
     if is_dated and options.get("order") is None:
         options["order"] = y[dim]
-    labelled = _labelled_options(xr, options, y, dim)
-    for name, feature in features.items():
-        as_tensor(np.empty(0, feature.dtype), titles[name])  # which refuses all but numbers
-    names = tuple(map(str, features))
+    labelled, names = labelled_options(xr, options, y, dim), tuple(map(str, features))
     block = functools.partial(
-        _fit_block, method=method, names=names, labelled=list(labelled), options=options
+        _fit_block, method=method, names=names, labelled=list(labelled), keep=keep, options=options
     )
     inputs, rolls = [y, *features.values(), *labelled.values()], method == "rolling"
-    like, results = _results(xr, block, inputs, dim, [dim] if rolls else [])
-    dataset = xr.Dataset({name: (like.dims, own) for name, own in results.items()}, like.coords, attrs)
-    return dataset.transpose(*y.dims, ...) if rolls else dataset
+
+    def core(name: str) -> list[Hashable]:
+        return [dim] if rolls or name in keep else []
+
+    like, results = _results(xr, block, inputs, dim, core)
+    variables = {
+        name: ([*(own for own in like.dims if own != dim), *core(name)], results[name]) for name in results
+    }
+    dataset = xr.Dataset(variables, like.coords, attrs)
+    if keep:
+        dataset = dataset.assign_coords({name: own for name, own in y.coords.items() if dim in own.dims})
+    return dataset.transpose(*y.dims, ...) if rolls or keep else dataset
 
 
 def _results(
-    xr: Any, block: Any, inputs: list[Any], dim: Hashable, core: list[Hashable]
+    xr: Any, block: Any, inputs: list[Any], dim: Hashable, core: Callable[[str], list[Hashable]]
 ) -> tuple[Any, dict[str, Any]]:
-    """A DataArray with the dimensions and coordinates of the results, and each one's NumPy or Dask array."""
+    """A DataArray with the dimensions and coordinates of `status`, and each result's NumPy or Dask array."""
     cores = [[dim] if dim in array.dims else [] for array in inputs]
     # The attributes are kept for the coordinates' sake.
     apply = functools.partial(xr.apply_ufunc, input_core_dims=cores, keep_attrs="drop_conflicts")
@@ -104,105 +112,21 @@ def _results(
             results.update(block(*arrays))
             return results["status"]
 
-        return apply(fit, *inputs, output_core_dims=[core]), results
+        return apply(fit, *inputs, output_core_dims=[core("status")]), results
     # A fit of no problems checks the options, and tells the names and types of the results.
-    empty = [np.ones((0, 1)[: 1 + (dim in array.dims)], array.dtype) for array in inputs]
-    template = block(*empty, options=block.keywords["options"] | {"device": None})
+    n_rows, options = inputs[0].sizes[dim], block.keywords["options"]
+    shape = (0, 1 if options.get("covariates") is None else n_rows)
+    empty = [np.ones(shape[: 1 + (dim in array.dims)], array.dtype) for array in inputs]
+    template = block(*empty, options=options | {"device": None})
     arrays = apply(
         lambda *arrays: tuple(block(*arrays).values()),
         *(_whole_along(array, dim) for array in inputs),
-        output_core_dims=[core] * len(template),
+        output_core_dims=list(map(core, template)),
         output_dtypes=[values.dtype for values in template.values()],
         dask="parallelized",
         dask_gufunc_kwargs={"allow_rechunk": True},
     )
     return arrays[0], {name: array.data for name, array in zip(template, arrays, strict=True)}
-
-
-def _features(y: Any, x: Any, dim: Hashable) -> dict[Hashable, Any]:
-    if isinstance(x, Mapping):
-        names, given = list(x), list(x.values())
-    else:
-        given = [dim] if x is None else list(x) if isinstance(x, list | tuple) else [x]
-        names = [one if isinstance(one, str) else getattr(one, "name", None) for one in given]
-        names = [f"x{number}" if name is None else name for number, name in enumerate(names)]
-    if twice := repeated(names):
-        raise ValueError(
-            f"Two features are called {twice[0]!r}. Name them in a dict: x={{'a': ..., 'b': ...}}."
-        )
-    return {
-        name: _coordinate(y, one) if isinstance(one, str) else one
-        for name, one in zip(names, given, strict=True)
-    }
-
-
-def _coordinate(y: Any, name: str) -> Any:
-    if name not in y.coords and name not in y.dims:
-        raise ValueError(f"y has no coordinate {name!r}. It has {list(y.coords)}.")
-    return y[name]
-
-
-def _along(xr: Any, title: str, values: Any, dim: Hashable) -> Any:
-    if not isinstance(values, xr.DataArray):
-        if np.ndim(values) != 1:
-            raise TypeError(f"{title} must be a DataArray, or a 1-D array along {dim!r}.")
-        column = native(values)
-        kind = getattr(getattr(column, "dtype", None), "kind", "")
-        if library_of(column) == "pandas" and kind in ("M", "m"):
-            column = column.to_numpy()  # Arrow's times as NumPy's, and zoned ones as objects
-        elif library_of(column) in ("polars", "pyarrow") and np.asarray(column).dtype.kind == "f":
-            column = unmasked(as_array(column, title))
-        values = xr.DataArray(getattr(column, "values", column), dims=[dim])
-    return _readable(xr, title, with_plain_dates(xr, values))
-
-
-def _readable(xr: Any, title: str, array: Any) -> Any:
-    """pandas' nullable numbers as NumPy's. Integers with gaps become Python's, which keep their digits."""
-    if library_of(array.dtype) != "pandas" or getattr(array.dtype, "kind", "") not in ("b", "i", "u", "f"):
-        return array
-    return xr.DataArray(unmasked(as_array(array, title)), array.coords, array.dims, array.name)
-
-
-def _check_labels(inputs: dict[str, Any], rows: Hashable) -> None:
-    """The rule of `axes.py`, with axes that meet by name. A pandas series lies along `rows`."""
-    axes = {name: axes_of(array) for name, array in inputs.items()}
-    for dim in {axis.dim for own in axes.values() for axis in own}:
-        along = {
-            name: [axis for axis in own if (rows if axis.dim is None else axis.dim) == dim]
-            for name, own in axes.items()
-        }
-        shared_axes({name: tuple(own[:1]) for name, own in along.items()})
-
-
-def _by_label(ridge: Any, y: Any) -> Any:
-    """A penalty for each of y's places, whatever the order of its own coordinates."""
-    for place, axis in enumerate(axes_of(ridge)):
-        if axis.labels is not None and axis.dim in y.indexes:
-            own = torch.arange(ridge.shape[place], device=CPU)
-            labelling = Labelling(batch=axes_of(y[axis.dim]))
-            order = for_each_problem(own, (axis,), "ridge", labelling, None)
-            ridge = ridge.isel({axis.dim: order.numpy()}).drop_vars(axis.dim)
-    return ridge
-
-
-def _labelled_options(xr: Any, options: dict[str, Any], y: Any, dim: Hashable) -> dict[str, Any]:
-    """Take out of `options` those that vary from place to place."""
-    for key in ("weights", "order"):
-        if isinstance(options.get(key), str):
-            options[key] = _coordinate(y, options[key])
-    labelled = {key: options.pop(key) for key in _LABELLED_OPTIONS if np.ndim(options.get(key, 0)) > 0}
-    for key, values in labelled.items():
-        if key != "ridge":
-            array = _along(xr, key, values, dim)
-            if key == "order" and getattr(array.dtype, "ordered", False):
-                column = require("pandas", "xarray").Categorical(array.values, dtype=array.dtype)
-                array = xr.DataArray(category_ranks(column), array.coords, array.dims)
-            labelled[key] = array if dim in array.dims else array.expand_dims({dim: y.sizes[dim]})
-        elif dim in getattr(values, "dims", [dim]):
-            raise TypeError(f"ridge must be a number, or a DataArray without the dimension {dim!r}.")
-        else:
-            labelled[key] = _by_label(values, y)
-    return labelled
 
 
 def _whole_along(array: Any, dim: Hashable) -> Any:
@@ -217,14 +141,24 @@ def _fit_block(
     method: str,
     names: tuple[str, ...],
     labelled: list[str],
+    keep: tuple[str, ...],
     options: dict[str, Any],
 ) -> dict[str, np.ndarray]:
     """Arrays have their rows last, and broadcast. The features come first, then the labelled options."""
     columns, extras = arrays[: len(names)], dict(zip(labelled, arrays[len(names) :], strict=True))
     shapes = [(*array.shape, 1) if key == "ridge" else array.shape for key, array in extras.items()]
     y = np.broadcast_to(y, np.broadcast_shapes(y.shape, *shapes, *(column.shape for column in columns)))
-    result = fit_function(method)(_design(columns, y.shape)._replace(names=names), y, **extras, **options)
-    return named_results(result.with_setup(names=names))
+    if ways := tuple(extras.pop(key) for key in WAYS if key in extras):
+        extras["clusters"] = ways  # type: ignore[assignment]
+    X = _design(columns, y.shape)._replace(names=names)
+    fit = fit_function(method)(X, y, **extras, **options)
+    results = {
+        name: np.array(own.words).take(own.places) if isinstance(own, Text) else own
+        for name, own in named_results(fit.with_setup(names=names)).items()
+    }
+    return results | {
+        name: on_host(fit.predict(X) if name == "fitted" else fit.residuals(X, y)) for name in keep
+    }
 
 
 def _design(columns: tuple[np.ndarray, ...], like: tuple[int, ...]) -> Numbers:

@@ -1,145 +1,140 @@
 """`fit_frame`: regressions on the columns of a data frame."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from ..core.arrays import is_lazy
-from ..core.backends import CPU
 from ..core.columns import native
 from ..core.extras import require
 from ..core.tracing import untraced
 from ..exact.local import fit_exact
 from ..inputs import frames
-from ..inputs.groups import group_rows
 from ..inputs.spec import spec_of
+from ..inputs.variables import NUMBERS, Variables
 from ..results.fit import Fit
 from ..results.tables import frame_of, taken_rows
-from ..results.values import Columns, FittedFrame
+from ..results.values import FittedFrame
+from . import targets
+from .columns import Arguments
 from .methods import fit_function
+from .models import Model, model_of
+
+_LIKE_ROWS = ("weights", "order", "clusters", "covariates")
 
 
 @untraced
 def fit_frame(
     df: Any,
+    formula: str | None = None,
     *,
-    y: str,
-    x: str | Sequence[str],
+    y: str | Sequence[str] | None = None,
+    x: str | Sequence[str] | None = None,
     by: str | Sequence[str] | None = None,
+    time_unit: str | None = None,
     method: str = "exact",
     **options: Any,
 ) -> Fit:
-    """Regress one column of a frame on others, once for each group.
+    """Regress a column of a frame on others, once for each group.
 
     Args:
         df: A pandas, Polars, PyArrow or Dask frame of N rows. Nulls count as NaN.
-        y: The name of the target.
-        x: The names of the d features.
+        formula: In place of `y` and `x`, such as "log(sales) ~ log(price) + C(promo)". It needs formulaic.
+        y: The name of the target, or a list of K, which adds a key "target".
+        x: The names of the features. Text or categories give an indicator for each level but the first.
         by: The names of the keys. Rows that lack a key are left out.
+        time_unit: For features that are times: "s", "m", "h", "D" or "Y". Dates count from the earliest.
         method: "exact", "sgd", "gd" or "rolling". A Dask frame takes only "exact".
-        options: Those of the method's own function. `weights` and `order` may be column names.
+        options: Those of the method's own function. `weights` and `order` may be a column's name, and
+            `clusters` and `covariates` one or a list.
 
     Returns:
         A `Fit` whose `coef` is (G, d) in the order of the sorted keys, (d,) without `by`, or (N, d) if
-        rolling. Its `to_frame`, `predict` and `residuals` work in frames.
+        rolling; or (G * K, d), with each group's targets together. Its `to_frame`, `predict` and
+        `residuals` work in frames.
 
     >>> import gpureg, pandas as pd
     >>> df = pd.DataFrame({"shop": list("aabb"), "price": [1, 2, 1, 3], "sales": [9, 7, 4, 2]})
-    >>> gpureg.fit_frame(df, y="sales", x="price", by="shop").to_frame()
+    >>> gpureg.fit_frame(df, y="sales", x="price", by="shop").to_frame().iloc[:, :6]
       shop  intercept  coef_price   r2  n_obs  status
     0    a       11.0        -2.0  1.0      2       0
     1    b        5.0        -1.0  1.0      2       0
     """
-    df, function, model = native(df), fit_function(method), _model(y, x, by)
-    for name in {"groups", "offsets", "axis"} & set(options):
-        raise TypeError(f"fit_frame takes no {name}=. Name the key columns with by=.")
-    named = {key: options.pop(key) for key in ("weights", "order") if isinstance(options.get(key), str)}
-    model = model._replace(**named)
+    df, function, is_rolling = native(df), fit_function(method), method == "rolling"
+    library = "pandas" if is_lazy(df) else frames.frame_library(df)
+    model = model_of(df, formula, y, x, by, time_unit, options)
     if is_lazy(df):
         return _fit_dask_frame(df, model, method, options)
-    library, columns = frames.frame_library(df), frames.named_columns(df, _wanted(model))
-    frames.check_rows(df, weights=options.get("weights"), order=options.get("order"))
-    arrays = _arrays(columns, model)
-    result, keys, index = function(**arrays, **options), None, None
-    if method == "rolling":
+    if is_rolling and model.has_target_key:
+        raise ValueError("method='rolling' takes one target, not a list as y. Fit each in its own call.")
+    arguments, keys, index = Arguments(df, model, options), None, None
+    columns, numbers = arguments.columns, range(len(model.terms.targets))
+    if model.has_target_key and model.by:
+        result = targets.stacked([arguments.fitted(function, number, False) for number in numbers])
+    else:
+        result = arguments.fitted(function, None if model.has_target_key else 0, is_rolling)
+    if is_rolling:
         index = df.index if library == "pandas" else None
         if model.by or index is not None:
             keys = frame_of(library, {name: columns[name] for name in model.by}, index)
             keys = keys.copy() if library == "pandas" else keys  # its memory may be written to
         result.number_rows()
-    elif model.by:
-        rows = arrays["groups"].first_rows()
+    elif arguments.grouping is not None:
+        rows = arguments.grouping.first_rows()
         keys = frame_of(library, {name: taken_rows(library, columns[name], rows) for name in model.by})
-    return _with_source(result, FittedFrame(model, library, keys), index)
+    return _with_source(result, arguments, model, library, keys, index)
 
 
-def _names(role: str, names: Any) -> tuple[Hashable, ...]:
-    for name in names if isinstance(names, list | tuple) else [names]:
-        if type(name).__name__ in ("Expr", "Expression") or "selectors" in type(name).__module__:
-            raise TypeError(
-                f"{role} must name columns, not hold an expression. Add the column first, as in "
-                "df.with_columns(name=expression), and pass its name."
-            )
-    is_single = isinstance(names, str) or type(names).__name__ in ("Series", "ChunkedArray")
-    listed = tuple(names) if isinstance(names, Iterable) and not is_single else (names,)
-    if not all(isinstance(name, str | int | np.integer) for name in listed):
-        raise TypeError(
-            f"{role} must name columns, not hold a {type(names).__name__}. Pass the column's name."
+def _with_source(
+    result: Fit, arguments: Arguments, model: Model, library: str, keys: Any, rows: Any = None
+) -> Fit:
+    source = FittedFrame(arguments.design, model.by, model.named.get("order", [None])[0], library, keys)
+    if model.has_target_key:
+        result, source = targets.with_target_key(result, source)
+    names = tuple(arguments.learnt.names)
+    labelling = result.setup.labelling._replace(features=names, rows=rows)
+    return result.with_setup(names=tuple(map(str, names)), source=source, labelling=labelling)
+
+
+def _refuse_with_dask(df: Any, model: Model, method: str, options: dict[str, Any]) -> None:
+    """These need all the rows at once: to learn levels or states, or to order and cluster them."""
+    if method != "exact":
+        raise ValueError(f"A Dask frame takes only method='exact'. For {method!r}, pass df.compute().")
+    if options.get("weights") is not None:
+        raise TypeError("With a Dask frame, weights must be the name of a column.")
+    terms, variables = model.terms, Variables(frames.named_columns(df._meta, model.wanted), 0)
+    asked = {f"{key}=": key in model.named or options.get(key) is not None for key in ("order", "clusters")}
+    asked["covariates="] = bool(terms.n_covariates) or options.get("covariates") is not None
+    asked["list of targets"] = model.has_target_key
+    asked["formula"] = terms.is_formula
+    for name in () if terms.is_formula else (factor.name for factor in terms.factors):
+        is_object = df._meta[name].dtype == object  # the partitions will tell
+        asked[f"{variables.kind(name)} in x, as in column {name!r}"] = (
+            variables.kind(name) != NUMBERS and not is_object
         )
-    return listed
+    for what in filter(asked.get, asked):
+        raise ValueError(
+            f"A Dask frame takes no {what}. Pass df.compute(), or fit each partition on its own."
+        )
 
 
-def _model(y: Any, x: Any, by: Any) -> Columns:
-    targets, features, keys = _names("y", y), _names("x", x), () if by is None else _names("by", by)
-    if len(targets) != 1:
-        raise ValueError(f"y must name one column, not {len(targets)}. Fit each target in its own call.")
-    if twice := frames.repeated(targets + features) + frames.repeated(keys):
-        raise ValueError(f"Column {twice[0]!r} is named twice. Name it once in y and x, and once in by.")
-    return Columns(targets[0], features, keys)
-
-
-def _wanted(model: Columns) -> list[Hashable]:
-    names = [model.y, *model.x, *model.by, model.weights, model.order]
-    return [name for name in dict.fromkeys(names) if name is not None]
-
-
-def _arrays(columns: frames.NamedColumns, model: Columns) -> dict[str, Any]:
-    """The arguments of a fit function."""
-    n_rows = len(columns[model.y])
-    grouping = group_rows(frames.labels_of(columns, model.by), n_rows, CPU) if model.by else None
-    X = frames.design(columns, model.x, n_rows, by_row=grouping is not None and grouping.index is not None)
-    arrays = {"X": X, "y": frames.numbers(columns, model.y), "groups": grouping}
-    if model.weights is not None:
-        arrays["weights"] = frames.numbers(columns, model.weights)
-    if model.order is not None:
-        arrays["order"] = columns[model.order]
-    return arrays
-
-
-def _with_source(result: Fit, source: FittedFrame, rows: Any = None) -> Fit:
-    labelling = result.setup.labelling._replace(features=source.columns.x, rows=rows)
-    return result.with_setup(names=tuple(map(str, source.columns.x)), source=source, labelling=labelling)
-
-
-def _fit_dask_frame(df: Any, model: Columns, method: str, options: dict[str, Any]) -> Fit:
+def _fit_dask_frame(df: Any, model: Model, method: str, options: dict[str, Any]) -> Fit:
     from ..cluster.spanning import check_options, fit_shards
 
     dask, pd = require("dask", "dask"), require("pandas", "dask")
-    if method != "exact":
-        raise ValueError(f"A Dask frame takes only method='exact'. For {method!r}, pass df.compute().")
-    if options.pop("weights", None) is not None:
-        raise TypeError("With a Dask frame, weights must be the name of a column.")
-    wanted = _wanted(model)
+    wanted = model.wanted
     frames.check_columns(df, wanted)
     if any(name not in df.columns for name in wanted):
         df = df.reset_index()
     df = df[wanted]
+    _refuse_with_dask(df, model, method, options)
     per_problem = {"ridge": options.pop("ridge", 0.0)}
-    spec = spec_of(**options)
+    spec = spec_of(**{key: value for key, value in options.items() if key not in _LIKE_ROWS})
 
     def shard_of(partition: Any) -> dict[str, Any]:
-        return _arrays(frames.named_columns(partition, wanted), model)
+        arguments = Arguments(partition, model, {})
+        if arguments.design.ways:
+            raise TypeError("A Dask frame takes no categories in x. Pass df.compute().")
+        return arguments.options | {"y": arguments.y(0)}
 
     check_options(fit_exact, shard_of(df._meta), per_problem, spec)
     shards = [dask.delayed(shard_of)(partition) for partition in df.to_delayed()]
@@ -152,4 +147,4 @@ def _fit_dask_frame(df: Any, model: Columns, method: str, options: dict[str, Any
             keys[name] = pd.to_datetime(keys[name], utc=True)
         unknown = isinstance(dtype, pd.CategoricalDtype) and not df[name].cat.known
         keys[name] = keys[name].astype("category" if unknown else dtype)
-    return _with_source(result, FittedFrame(model, "pandas", keys if model.by else None))
+    return _with_source(result, Arguments(df._meta, model, {}), model, "pandas", keys if model.by else None)

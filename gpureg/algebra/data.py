@@ -53,6 +53,6 @@ class Data:
         """(items, d + 2): the largest size in each column, times the root of its row's weight."""
         raise NotImplementedError
 
-    def sandwich(self, solution: Solution, kind: Sandwich) -> Tensor:
-        """The `ratio` of a solution that has its root."""
+    def sandwich(self, solution: Solution, kind: Sandwich) -> Solution:
+        """A solution that has its root, with its `ratio`."""
         raise NotImplementedError

@@ -5,11 +5,12 @@ from torch import Tensor
 
 from ..core.backends import kernels_for
 from ..core.records import put, taken
+from ..core.sorting import sorted_by
 from ..core.staging import is_resident
 from ..kernels.records import Rule, Sandwich, Solution, Sums
 from ..kernels.rows import Rows
 from ..kernels.rules import RANK_DEFICIENT, WIDEST_ROTATED
-from .covariance import sandwich
+from .covariance import sandwich, with_clusters
 from .data import Data, factor, hides_constant
 from .projection import projected, projected_gram
 from .shared import factors_each, shared_design, solve_targets
@@ -88,9 +89,12 @@ class LocalData(Data):
         centre = torch.zeros(rows.n_items, rows.n_features + 1, dtype=torch.float64, device=rows.device)
         peak = centre.new_zeros(rows.n_items, rows.n_features + 2)
         for items, blocks in projected(rows, centre, torch.diag_embed(peak + 1)):
-            for block in blocks:
+            for _, block in blocks:
                 peak[items] = torch.maximum(peak[items], block.abs().amax(2))
         return peak
 
-    def sandwich(self, solution: Solution, kind: Sandwich) -> Tensor:
-        return sandwich(self.rows, solution, kind)
+    def sandwich(self, solution: Solution, kind: Sandwich) -> Solution:
+        if kind.clustered:
+            return with_clusters(self.rows, solution, kind)
+        rows = self.rows if self.rows.labels is None else sorted_by(self.rows, self.rows.labels[..., 0])
+        return solution._replace(ratio=sandwich(rows, solution, kind))

@@ -45,12 +45,22 @@ def _batches(rows: Rows, n_values: int) -> Iterator[tuple[Tensor, Iterator[Rows]
                 yield items, _pieces(rows.take(items), length, most_rows)
 
 
-def projected(rows: Rows, centre: Tensor, matrix: Tensor) -> Iterator[tuple[Tensor, Iterator[Tensor]]]:
-    """Sets of items, each with the blocks of `kernels.project`, (items, d + 2, length), in row order."""
+def projected(
+    rows: Rows, centre: Tensor, matrix: Tensor
+) -> Iterator[tuple[Tensor, Iterator[tuple[Rows, Tensor]]]]:
+    """Sets of items, with their pieces in row order and each's `kernels.project`, (items, d + 2, length)."""
     project = kernels_for(rows.device).project
     for items, pieces in _batches(rows, _BLOCK_VALUES // (_CACHED_SHARE if rows.y.is_cpu else 1)):
         basis = centre[items].contiguous(), matrix[items].contiguous()
-        yield items, (project(piece, *basis) for piece in pieces)
+        yield items, ((piece, project(piece, *basis)) for piece in pieces)
+
+
+def labels_of(piece: Rows) -> Tensor:
+    """(items, length): the first of each row's labels, laid out as `kernels.project` lays out the rows."""
+    assert piece.labels is not None
+    labels = piece._replace(x=piece.labels[..., :0], y=piece.labels[..., 0], weights=None)
+    identity = torch.eye(2, dtype=torch.float64, device=piece.device).repeat(piece.n_items, 1, 1)
+    return kernels_for(piece.device).project(labels, identity.new_zeros(piece.n_items, 1), identity)[:, 1]
 
 
 def projected_gram(rows: Rows, centre: Tensor, matrix: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """One design for many targets: factor it once, then read each target once."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -51,35 +53,45 @@ def _whitened(matrix: Tensor, n_carried: int) -> Tensor:
     return torch.linalg.solve_triangular(lower, matrix, upper=False)
 
 
-def solve_targets(rows: Rows, rule: Rule, design: Rows, solved: Solution) -> Solution:
-    """Solve every target from `solved`, the design's own solution with its factor.
+class Columns(NamedTuple):
+    """A design's columns, made orthonormal. Those that are dropped are zero."""
 
-    Their factor is the design's. One that needs a fit of its own is ILL_CONDITIONED.
-    """
+    values: Tensor  # (p, n), times the roots. Without intercept, the constant follows them.
+    roots: Tensor  # (n,): of the weights, and zero in a row that is not used
+    root: Tensor  # (p, p), as in `Solution`
+
+
+def orthonormal_columns(design: Rows, solved: Solution, rule: Rule) -> Columns:
+    """`solved` is the design's own solution, with its root and factor."""
     centre, _, pivots = solved.factor
     assert solved.root is not None
-    kernels, kept = kernels_for(rows.device), slice(0 if rule.intercept else 1, -1)
+    kept = slice(0 if rule.intercept else 1, -1)
     matrix = orthonormal_basis(solved)
     constant = matrix[0, 0, 0].clone()
     matrix[:, 0, 0] = 1.0  # so that the first column is the root of each weight
-    columns = kernels.project(design, centre, matrix)[0]
+    columns = kernels_for(design.device).project(design, centre, matrix)[0]
     roots, root = columns[0].clone(), solved.root[0]
     columns[0] *= constant
-    columns, weight = columns[kept], roots @ roots
+    columns = columns[kept]
 
     # The columns are orthonormal only as far as the factor is accurate; rss needs them exactly so.
     more_rows = [torch.diag((pivots[0, kept] == 0).double())]
     if rule.ridge is not None:
         more_rows.append(root[:, int(rule.intercept) :] * rule.ridge[0].sqrt())
     joined = _whitened(torch.cat([columns, *more_rows, root], 1), len(root))
-    columns, root = joined[:, : rows.longest], joined[:, -len(root) :]
+    columns, root = joined[:, : design.longest], joined[:, -len(root) :]
     if not rule.intercept:  # one more column gives each target's mean
-        columns = torch.cat([columns, (roots * weight.rsqrt())[None]])
+        columns = torch.cat([columns, (roots * (roots @ roots).rsqrt())[None]])
+    return Columns(columns, roots, root.contiguous())
 
+
+def solve_targets(rows: Rows, rule: Rule, design: Rows, solved: Solution) -> Solution:
+    """Solve every target from the factor of their design. One that needs its own fit is ILL_CONDITIONED."""
+    kernels, (columns, roots, root) = kernels_for(rows.device), orthonormal_columns(design, solved, rule)
     solution = Solution.empty((rows.n_items,), rows.n_features, rule, rows.device)
     for name in ("centre", "root", "basis", "pivots", "norms") if rule.keep_root or rule.keep_factor else ():
         if (field := getattr(solution, name)) is not None:
             field.copy_(getattr(solved, name))
     sums = kernels.cross(rows, columns.T, roots, rule.intercept)
-    kernels.finish_targets(sums, solved._replace(root=root.contiguous()), weight, rule, solution)
+    kernels.finish_targets(sums, solved._replace(root=root), roots @ roots, rule, solution)
     return solution

@@ -65,7 +65,7 @@ def solve(data: Data, rule: Rule, kind: Sandwich | None = None, shortest: bool =
     if rule.repairing and any_flagged(solution.status.device):
         repair(solution, data, rule)
     if kind is not None:
-        solution = solution._replace(ratio=data.sandwich(solution, kind))
+        solution = data.sandwich(solution, kind)
     if shortest:
         _shorten(solution, rule)
     return solution

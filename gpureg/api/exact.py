@@ -16,6 +16,9 @@ def fit(
     *,
     cov: str | None = None,
     lags: int | None = None,
+    order: Array | None = None,
+    clusters: Array | tuple[Array, Array] | None = None,
+    covariates: Array | None = None,
     singular: str = "drop",
     repair: bool = True,
     groups: Array | None = None,
@@ -33,8 +36,13 @@ def fit(
     Args:
         X: (..., n, d), or (n,) for one feature.
         y: (..., n). Its leading axes broadcast against those of X.
-        cov: "classical", "HC0" to "HC3" or "HAC", for standard errors as in statsmodels.
+        cov: "classical", "HC0" to "HC3", "HAC" or "cluster", for standard errors as in statsmodels.
         lags: The longest lag of "HAC".
+        order: For "HAC": numbers, dates or text that the lags follow. (n,), or shaped like `y`.
+        clusters: For "cluster": labels, (n,) or shaped like `y`; or a tuple of two such, for two-way
+            errors. A row with a missing label is left out.
+        covariates: (n, c), shared by all the problems. They are partialled out with the intercept, and
+            `params` holds X's coefficients alone.
         singular: "drop" gives NaN for a column that earlier ones explain; "min_norm" gives the
             shortest coefficients.
         repair: Whether to solve ill-conditioned problems again. Without it they are
@@ -61,8 +69,22 @@ def fit(
     [[1.0, 2.0], [5.0, -1.0]]
     """
     spec = spec_of(axis, intercept, nan_policy, min_obs, device, cov, lags, singular, repair)
-    inputs = Inputs(X, y, weights, groups, offsets, {"ridge": ridge})
-    in_one_graph = groups is None and nan_policy != "raise" and are_tensors(X, y, weights, offsets)
+    inputs = Inputs(X, y, weights, groups, offsets, {"ridge": ridge}, order, clusters, covariates)
+    if cov == "cluster" and clusters is None:
+        raise ValueError("cov='cluster' needs clusters=, a label for each row.")
+    if clusters is not None and cov != "cluster":
+        raise ValueError(
+            f"clusters applies only to cov='cluster', not cov={cov!r}. Pass that, or leave it out."
+        )
+    if order is not None and cov != "HAC":
+        raise ValueError(f"order applies only to cov='HAC', not cov={cov!r}. Leave it out.")
+    has_labels = groups is not None or order is not None or clusters is not None
+    in_one_graph = (
+        not has_labels
+        and covariates is None
+        and nan_policy != "raise"
+        and are_tensors(X, y, weights, offsets)
+    )
     return (
         fit_exact(inputs, spec)
         if in_one_graph and torch.compiler.is_compiling()

@@ -12,20 +12,23 @@ from ..core.storing import fields_of, restore
 from ..core.tracing import untraced
 from ..exact.moments import Moments
 from ..inputs.axes import Axis
+from ..inputs.design import Design, Factor, columns_of
 from ..inputs.labelling import Labelling
 from ..inputs.labels import Key
 from ..inputs.problems import Output
+from ..inputs.times import Clock
 from ..kernels.records import Sums
 from ..results.curves import Curves, Piece
 from ..results.fit import Fit
 from ..results.saved import SavedFit
-from ..results.values import Columns, Covariance, FittedFrame, Setup, Training, Values, Windows
+from ..results.values import Covariance, FittedFrame, Levels, Setup, Training, Values, Windows
 from ..rolling.result import RollingFit
 
 RECORDS = (
-    *(SavedFit, Values, Covariance, Training, Windows),
+    *(SavedFit, Values, Covariance, Training, Windows, Levels),
     *(Moments, Sums),
-    *(Setup, Output, Labelling, Axis, Key, FittedFrame, Columns, Curves, Piece),
+    *(Setup, Output, Labelling, Axis, Key, FittedFrame, Curves, Piece),
+    *(Design, Factor, Clock),
 )
 
 # Each tensor of `Values` and `Sums` and of the records in them: its type, then its axes after the batch's.
@@ -47,6 +50,9 @@ LAYOUTS = {
     "covariance.root": "float64 p p",
     "covariance.rounding": "float64",
     "covariance.ratio": "float64 p p",
+    "covariance.n_clusters": "int64",
+    "levels.seen": "bool cells",
+    "levels.hidden": "bool p",
     "training.n_iter": "int64",
     "training.lr": "float64",
     "training.loss_sums": "float64 3",
@@ -100,6 +106,8 @@ def _sizes(setup: Setup, n_features: int) -> dict[str, int]:
 def _fit(saved: SavedFit) -> Fit:
     values, setup = saved.values, saved.setup
     _check_record(values, values.status.shape, _sizes(setup, values.params.shape[-1] - setup.intercept))
+    if setup.source is not None:  # an expression that is not understood fails here, and not at `predict`
+        columns_of([*setup.source.design.targets, *setup.source.design.factors])
     return _FITS[saved.kind](values, setup).with_sweep(None if saved.sweep is None else _fit(saved.sweep))
 
 

@@ -21,12 +21,13 @@ from ..inputs.labelling import Labelling, for_each_problem, in_order_of_params, 
 from ..inputs.labels import as_column, check_shape, keys_of
 from ..inputs.offsets import from_offsets
 from ..inputs.problems import check_table
+from ..inputs.row_labels import ways_of
 from ..inputs.spec import PER_PROBLEM_AXES, Inputs, Spec
 from ..results.fit import Fit
 from .ingest import as_dask, check_indexes, host_array, unpacked
 from .joining import joined
 from .shards import on_shard
-from .spanning import check_options, fit_shards
+from .spanning import check_options, fit_shards, refuse_across_blocks
 
 Place = tuple[slice, ...]  # in (*batch, n)
 
@@ -41,7 +42,9 @@ def fit_blocks(solver: Callable[[Inputs, Spec], Fit], inputs: Inputs, spec: Spec
         check_shape(arrays["groups"].shape)
     check_indexes(given | {"groups": groups}, arrays)
     like_y = {name: value for name, value in given.items() if name != "X"}
-    labelling = labelling_of(given["X"], arrays["X"].ndim, spec.axis, groups=groups, **like_y)
+    labelling = labelling_of(
+        given["X"], arrays["X"].ndim, spec.axis, covariates=inputs.covariates, groups=groups, **like_y
+    )
     keys = () if groups is None else keys_of(getattr(groups, "_meta", groups), np.empty(0))
     labelling = labelling._replace(keys=keys if any(key.zone for key in keys) else ())
     lazy_groups = arrays.pop("groups", None)
@@ -63,6 +66,13 @@ def fit_blocks(solver: Callable[[Inputs, Spec], Fit], inputs: Inputs, spec: Spec
     )
     arrays = _unified(arrays)
     check_options(solver, example, options, spec)
+    beside = {name: own for name in ("clusters", "covariates") if (own := getattr(inputs, name)) is not None}
+    if solver is fit_exact and arrays["y"].numblocks[-1] > 1:
+        refuse_across_blocks(**beside, order=inputs.order)
+    if any(np.ndim(way) > 1 for way in ways_of(inputs.clusters)) and not grouped:
+        raise ValueError(
+            "With Dask arrays, clusters must be the same for every problem: one label for each row."
+        )
     if solver is fit_exact and arrays["y"].numblocks[-1] > 1:
         shards = [
             _shard(place, parts, _labels(place, batch, groups, offsets)) for place, parts in _blocks(arrays)
@@ -76,11 +86,11 @@ def fit_blocks(solver: Callable[[Inputs, Spec], Fit], inputs: Inputs, spec: Spec
         for place, parts in _blocks(arrays):
             own = {name: values[place[:-1]] for name, values in varying.items()}
             places.append(place[:-1])
-            tasks.append(task(_shard(place, parts, {"per_problem": options | own})))
+            tasks.append(task(_shard(place, parts, {"per_problem": options | own} | beside)))
         result = joined(dask.compute(*tasks), places, batch)
     else:
         ((place, parts),) = _blocks(arrays)
-        known = {"groups": groups, "offsets": offsets, "per_problem": options}
+        known = {"groups": groups, "offsets": offsets, "per_problem": options} | beside
         result = task(_shard(place, parts, known)).compute()
     if result.tensors.windows is None:
         labelling = labelling._replace(rows=None)

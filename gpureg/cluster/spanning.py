@@ -36,7 +36,19 @@ def check_options(
     ridge = options.get("ridge", 0)
     ridge = as_tensor(ridge, "ridge").sum().item() if np.ndim(ridge) else ridge
     X, y = (read(example[name], name).values[None][:0] for name in ("X", "y"))
-    solver(Inputs(X, y, per_problem={"ridge": ridge}), spec._replace(device=None))
+    solver(
+        Inputs(X, y, per_problem={"ridge": ridge}),
+        spec._replace(device=None, cov="HC0" if spec.cov == "cluster" else spec.cov),
+    )
+
+
+def refuse_across_blocks(**options: Any) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise ValueError(
+                f"{name} is not supported where a problem's rows span Dask blocks or partitions. Rechunk the "
+                "rows to -1, or call .compute() on the input."
+            )
 
 
 def _reduced(
@@ -101,11 +113,11 @@ class _Shards(Data):
     def peak(self) -> Tensor:
         return self._visit(self.visitor.peak, how="amax")
 
-    def sandwich(self, solution: Solution, kind: Sandwich) -> Tensor:
-        solution = solution._replace(basis=None, pivots=None, norms=None)
+    def sandwich(self, solution: Solution, kind: Sandwich) -> Solution:
+        sent = solution._replace(basis=None, pivots=None, norms=None)
         if kind.lags is None:
-            return self._visit(self.visitor.meat, solution, kind)
-        return _autocorrelated_meat(self, solution, kind.lags)
+            return solution._replace(ratio=self._visit(self.visitor.meat, sent, kind))
+        return solution._replace(ratio=_autocorrelated_meat(self, sent, kind.lags))
 
 
 def _autocorrelated_meat(data: _Shards, solution: Solution, lags: int) -> Tensor:

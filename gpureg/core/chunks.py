@@ -32,8 +32,8 @@ def _staged_bytes(device: torch.device) -> int:
 def _staged_row_bytes(rows: Rows) -> float:
     """What a staged copy takes for each row of each item, at most."""
     if rows.starts is not None or rows.problems is not None:  # gathered, with its indices
-        return 8.0 * (rows.n_features + 6)
-    tensors = (unexpanded(tensor) for tensor in rows[:3] if tensor is not None)
+        return 8.0 * (rows.n_features + 6 + 3 * (rows.labels is not None))
+    tensors = (unexpanded(tensor) for tensor in (*rows[:3], rows.labels) if tensor is not None)
     size = sum(
         tensor.numel() * (max(4, tensor.itemsize) if tensor.is_floating_point() else 8) for tensor in tensors
     )
@@ -44,8 +44,8 @@ def _rectangles(rows: Rows, most: int, first: int = 0) -> Iterator[tuple[slice, 
     """Dense rows as views of at most `most` problems, in order."""
 
     def view(key: int | slice) -> Rows:
-        weights = None if rows.weights is None else rows.weights[key]
-        return rows._replace(x=rows.x[key], y=rows.y[key], weights=weights)
+        weights, labels = (None if own is None else own[key] for own in (rows.weights, rows.labels))
+        return rows._replace(x=rows.x[key], y=rows.y[key], weights=weights, labels=labels)
 
     inner = math.prod(rows.y.shape[1:-1])
     if inner > most:

@@ -49,9 +49,9 @@ def alone(rows: Rows) -> Rows:
     else:
         owners = torch.unravel_index(problems.repeat_interleave(lengths), batch) if batch else ()
         key = (*owners, row_numbers(rows))
-    x, y, weights = (None if tensor is None else tensor[key] for tensor in rows[:3])  # type: ignore[index]
+    x, y, weights, labels = (None if own is None else own[key] for own in (*rows[:3], rows.labels))  # type: ignore[index]
     ends = lengths.cumsum(0)
-    return Rows(x, y, weights, rows.longest, rows.omit_nan, None, ends - lengths, ends)  # type: ignore[arg-type]
+    return Rows(x, y, weights, rows.longest, rows.omit_nan, None, ends - lengths, ends, labels=labels)  # type: ignore[arg-type]
 
 
 def _sent(tensor: Tensor, device: torch.device) -> Tensor:
@@ -78,6 +78,7 @@ def stage(rows: Rows, device: torch.device) -> Rows:
         x=_readable(rows.x, device),
         y=_readable(rows.y, device),
         weights=None if rows.weights is None else _readable(rows.weights, device),
+        labels=None if rows.labels is None else _readable(rows.labels, device),
         starts=None if rows.starts is None else _sent(rows.starts, device),
         stops=None if rows.stops is None else _sent(rows.stops, device),
     )

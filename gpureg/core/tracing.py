@@ -14,7 +14,10 @@ from torch import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_REASON = "One graph holds gpureg.fit and predict only for tensors, without groups= or nan_policy='raise'."
+_REASON = (
+    "One graph holds gpureg.fit and predict only for tensors, without groups=, order=, clusters=, "
+    "covariates= or nan_policy='raise'."
+)
 
 
 def constant_when_compiled(function: Function) -> Function:

@@ -46,8 +46,8 @@ class _Settings(NamedTuple):
         return _Settings(Spec.of_numbers(spec), bool(precise), device, bool(keep_root))
 
     def problems(self, data: Any, ridge: Tensor | None, rest: Any) -> Problems:
-        *ranges, column_eps = rest
-        rows = shapes.rows_of(*data, *ranges)._replace(omit_nan=self.spec.nan_policy == "omit")
+        *ranges, column_eps, labels = rest
+        rows = shapes.rows_of(*data, *ranges)._replace(omit_nan=self.spec.nan_policy == "omit", labels=labels)
         output = Output(torch.float64 if self.precise else torch.float32, rows.device)
         device = {_ON_CPU: CPU, _IN_PLACE: rows.device}.get(self.device) or torch.device("cuda", self.device)
         ridge = None if ridge is None else ridge.contiguous()
@@ -59,6 +59,8 @@ def _outputs(
 ) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     """The own axes and the type of each field of the solution that the step gives."""
     fields = Solution.layout(d, spec.intercept, precise, keep_root, keep_root or spec.cov is not None, False)
+    if spec.cov == "cluster":
+        fields["n_clusters"] = fields["n_obs"]
     return fields if spec.cov in (None, "classical") else fields | {"ratio": fields["root"]}
 
 
@@ -160,7 +162,7 @@ def _reverse(gradient: Tensor, *arguments: Any) -> list[Tensor | None]:
 
 _FIT = Operator(
     *("fit", _solve, _solved_like, _reverse),
-    n_inputs=8,
+    n_inputs=9,
     n_sources=4,
     n_outputs=len(_FIELDS),
     kept=[_FIELDS.index(name) for name in ("params", "status", "centre", "root")],
@@ -182,7 +184,15 @@ def solve_recorded(problems: Problems) -> Solution:
     rows, device, spec = problems.rows, problems.device, problems.spec
     precise, keep_root = problems.output.dtype == torch.float64, _keeps_root(problems)
     place = _IN_PLACE if device == rows.y.device else _ON_CPU if device.type == "cpu" else device.index
-    inputs = [*problems.sources, problems.ridge, rows.starts, rows.stops, rows.index, problems.column_eps]
+    inputs = [
+        *problems.sources,
+        problems.ridge,
+        rows.starts,
+        rows.stops,
+        rows.index,
+        problems.column_eps,
+        rows.labels,
+    ]
     waits = spec.repair or rows.starts is not None or place != _IN_PLACE
     outputs = _FIT(inputs, [*spec.numbers(), int(precise), place, 1 if keep_root else 0], waits=waits)
     if precise:  # users may change `params` in place, and the backward pass reads them

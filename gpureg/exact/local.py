@@ -8,6 +8,7 @@ from ..inputs.spec import Inputs, Spec
 from ..results.fit import Fit, fit_of
 from ..results.values import values_of
 from . import plans
+from .covariates import solve_with_covariates
 from .gradients import solve_recorded
 from .values import solve_problems
 
@@ -19,6 +20,11 @@ def fit_exact(inputs: Inputs, spec: Spec) -> Fit:
     problems = problems_of(inputs, spec, differentiable=True)
     if call and (plan := plans.new_plan(call, problems)):
         return plan.fit(call, inputs, spec)
+    if inputs.covariates is not None:
+        problems, solution = solve_with_covariates(problems, inputs.covariates)
+        return fit_of(problems, values_of(solution, spec.cov), "exact").with_setup(
+            intercept=False, covariates=True
+        )
     recorded = torch.compiler.is_compiling() or records_gradients(*problems.sources, problems.ridge)
     solution = solve_recorded(problems) if recorded else solve_problems(problems)
     return fit_of(problems, values_of(solution, spec.cov), "exact")

@@ -1,5 +1,7 @@
 """From checked options and problems to the numbers of an exact fit."""
 
+from typing import Any
+
 from ..algebra.data import Data, hides_constant
 from ..algebra.local import LocalData
 from ..algebra.solver import solve
@@ -12,7 +14,14 @@ from ..inputs.spec import Spec
 from ..kernels.records import Rule, Sandwich, Solution
 from ..kernels.rows import Rows
 
-_SANDWICHES = {"HC0": Sandwich(), "HC1": Sandwich(0, True), "HC2": Sandwich(1), "HC3": Sandwich(2)}
+_SORTING_BYTES = 48  # for each row
+_SANDWICHES = {
+    "cluster": Sandwich(clustered=True),
+    "HC0": Sandwich(),
+    "HC1": Sandwich(0, True),
+    "HC2": Sandwich(1),
+    "HC3": Sandwich(2),
+}
 
 
 def sandwich_of(spec: Spec) -> Sandwich | None:
@@ -39,15 +48,25 @@ def solve_data(data: Data, rule: Rule, spec: Spec) -> Solution:
     )
 
 
+def chunk_costs(problems: Problems) -> dict[str, Any]:
+    """What `map_items` needs to know of an exact fit."""
+    spec, rows, kind = problems.spec, problems.rows, sandwich_of(problems.spec)
+    keeps_sums = spec.singular == "min_norm" or hides_constant(problems.rule)
+    keeps_sums |= kind is not None and not kernels_for(problems.device).takes_sandwich(
+        rows._replace(labels=None), kind
+    )
+    sorts_rows = not (rows.labels is None or rows.shares(rows.labels))
+    return {
+        "item_bytes": 5 * sums_bytes(rows) * keeps_sums,
+        "row_bytes": _SORTING_BYTES * sorts_rows,
+        "passes": 4 if kind else 1,
+    }
+
+
 @untraced
 def solve_problems(problems: Problems, keep_root: bool = False) -> Solution:
-    spec, device, rows, kind = problems.spec, problems.device, problems.rows, sandwich_of(problems.spec)
-
     def job(chunk: Rows, items: slice) -> Solution:
         rule = problems.rule_for(items, chunk.device)._replace(keep_root=keep_root)
-        return solve_data(LocalData(chunk, device), rule, spec)
+        return solve_data(LocalData(chunk, problems.device), rule, problems.spec)
 
-    keeps_sums = spec.singular == "min_norm" or hides_constant(problems.rule)
-    keeps_sums |= kind is not None and not kernels_for(device).takes_sandwich(rows, kind)
-    scratch = 5 * sums_bytes(rows) * keeps_sums
-    return map_items(rows, device, job, item_bytes=scratch, passes=4 if kind else 1, streams_rows=True)
+    return map_items(problems.rows, problems.device, job, streams_rows=True, **chunk_costs(problems))

@@ -6,13 +6,9 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from ..core.arrays import is_lazy
-from ..core.columns import column_values, plain_values
 from .axes import axes_of, shared_axes
 from .labels import combined, decoded
-from .numbers import Numbers, of_columns
 
 _TABLE_TYPES = {"pandas": "DataFrame", "polars": "DataFrame", "pyarrow": "Table"}
 
@@ -39,13 +35,17 @@ def column_names(table: Any) -> list[Hashable]:
     return names + [name for name in getattr(index, "names", ()) if name is not None and name not in names]
 
 
+def close_name(name: Hashable, names: Sequence[Hashable]) -> str:
+    """The remedy for a `name` that is not among `names`."""
+    close = difflib.get_close_matches(str(name), list(map(str, names)), 1)
+    return f"Did you mean {close[0]!r}?" if close else f"It has {list(names[:50])}."
+
+
 def check_columns(table: Any, wanted: Sequence[Hashable]) -> None:
     names = column_names(table)
     for name in wanted:
         if name not in names:
-            close = difflib.get_close_matches(str(name), list(map(str, names)), 1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"It has {names[:50]}."
-            raise ValueError(f"The frame has no column {name!r}. {hint}")
+            raise ValueError(f"The frame has no column {name!r}. {close_name(name, names)}")
         if names.count(name) > 1:
             raise ValueError(
                 f"The frame has {names.count(name)} columns called {name!r}. Give each a unique name."
@@ -68,31 +68,6 @@ def named_columns(table: Any, wanted: Sequence[Hashable]) -> NamedColumns:
         return table.index.get_level_values(name).to_series(table.index) if is_level else table[name]
 
     return {name: decoded(column(name)) for name in wanted}
-
-
-def _values(columns: NamedColumns, name: Hashable) -> np.ndarray:
-    if (values := plain_values(columns[name])) is not None:
-        return values
-    import narwhals as nw
-
-    column, title = nw.from_native(columns[name], series_only=True), f"Column {name!r}"
-    dtype = column.dtype
-    if dtype in (nw.String, nw.Categorical, nw.Enum, nw.Binary) or dtype.is_nested():
-        raise TypeError(
-            f"{title} is of type {dtype}, not numbers. Convert it to numbers or to indicator columns, "
-            "or group by it with by=."
-        )
-    return column_values(column, title)
-
-
-def design(columns: NamedColumns, names: Sequence[Hashable], n_rows: int, by_row: bool = False) -> Numbers:
-    """(N, d) floats, NaN for nulls."""
-    return of_columns([_values(columns, name) for name in names], n_rows, by_row)._replace(names=tuple(names))
-
-
-def numbers(columns: NamedColumns, name: Hashable) -> Numbers:
-    """(N,) floats. A float column without nulls is not copied."""
-    return of_columns([_values(columns, name)], len(columns[name])).viewed(lambda values: values[:, 0])
 
 
 def labels_of(columns: NamedColumns, by: Sequence[Hashable]) -> Any:

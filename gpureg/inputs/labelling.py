@@ -21,13 +21,16 @@ class Labelling(NamedTuple):
     design_axes: int = 0  # how many leading axes X had
 
 
-def labelling_of(X: Array, x_ndim: int, axis: int, batch: Axes = (), **like_y: Array) -> Labelling:
+def labelling_of(
+    X: Array, x_ndim: int, axis: int, batch: Axes = (), covariates: Array | None = None, **like_y: Array
+) -> Labelling:
     """Check that the labels of X, of the inputs `like_y` and of a fit's `batch` agree."""
-    if not (axes_of(X) or any(axes_of(value) for value in like_y.values())):
+    if not (axes_of(X) or axes_of(covariates) or any(axes_of(value) for value in like_y.values())):
         return Labelling(design_axes=max(0, x_ndim - 2))
     axes, features = split_features(axes_of(X))
     inputs = {"The fit": (*batch, Axis())} if batch else {}
     inputs |= {"X": axes} | {name: rows_last(axes_of(value), x_ndim, axis) for name, value in like_y.items()}
+    inputs["covariates"] = axes_of(covariates)[:1]
     *leading, rows = shared_axes(inputs) or (Axis(),)
     return Labelling(features, tuple(leading), rows.labels, (), max(0, x_ndim - 2))
 

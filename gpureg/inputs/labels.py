@@ -193,7 +193,7 @@ def encode(column: Any) -> Coded:
     if column.dtype.names:
         return combined({name: column[name] for name in column.dtype.names})
     if np.ma.is_masked(column):
-        return _with_gaps(encode(column.compressed()), ~column.mask)
+        return with_gaps(encode(column.compressed()), ~column.mask)
     column = np.asarray(column)
     if column.dtype.kind in "OT":
         return _encode_objects(column.tolist())
@@ -212,7 +212,7 @@ def _through(positions: np.ndarray, dictionary: Coded) -> Coded:
     )
 
 
-def _with_gaps(coded: Coded, present: np.ndarray) -> Coded:
+def with_gaps(coded: Coded, present: np.ndarray) -> Coded:
     codes = np.full(len(present), -1, np.int64)
     codes[present] = coded.codes - coded.base
     return Coded(codes, coded.labels)
@@ -287,7 +287,7 @@ def _encode_polars(column: Any) -> Coded:
     if column.dtype == pl.Int128:
         return _encode_objects(column.to_list())
     if column.null_count():  # NumPy would turn integers into floats
-        return _with_gaps(encode(column.drop_nulls().to_numpy()), column.is_not_null().to_numpy())
+        return with_gaps(encode(column.drop_nulls().to_numpy()), column.is_not_null().to_numpy())
     return encode(column.to_numpy())
 
 
@@ -304,7 +304,7 @@ def _encode_by_hashing(values: np.ndarray) -> Coded:
     present = distinct == distinct
     sortable = distinct.view(">u8") if distinct.dtype == "S8" else distinct  # numbers sort far quicker
     labels, places = np.unique(sortable[present], return_inverse=True)
-    ranks = _with_gaps(Coded(places, labels), present).codes
+    ranks = with_gaps(Coded(places, labels), present).codes
     tables = np.split(ranks, np.cumsum([len(part) for part in found[:-1]], dtype=np.int64))
     kernels.map_slices(
         lambda k, rows: kernels.translate(codes[rows], 0, tables[k], True), len(wide), len(found)
@@ -360,7 +360,7 @@ def combined(columns: dict[Hashable, Any]) -> Coded:
 def _joint(keys: Sequence[Coded]) -> Coded:
     present = np.logical_and.reduce([key.codes >= key.base for key in keys])
     if not present.all():
-        return _with_gaps(_joint([key._replace(codes=key.codes[present]) for key in keys]), present)
+        return with_gaps(_joint([key._replace(codes=key.codes[present]) for key in keys]), present)
     joint, size = np.zeros(len(present), np.int64), 1
     for key in keys:
         if size * len(key.labels) >= 2**63:

@@ -82,7 +82,7 @@ def _is_like(label: Any, example: Any) -> bool:
     if isinstance(label, tuple) and isinstance(example, tuple):
         return len(label) == len(example) and all(map(_is_like, label, example))
     if isinstance(label, str) and (is_period(example) or isinstance(example, _TIMES)):
-        return is_period(example) or not np.isnat(_as_time(label))
+        return is_period(example) or not np.isnat(as_time(label))
     return _kind(label) == _kind(example)
 
 
@@ -134,7 +134,7 @@ def _translated(wanted: Coded, keys: Sequence[Key]) -> np.ndarray:
 def _in_zone(label: Any, key: Key) -> Any:
     """A time without a zone as the instant when the key's clocks show it. NumPy's are instants already."""
     has_zone = getattr(label, "tzinfo", None) is not None or (isinstance(label, str) and _has_offset(label))
-    if not key.is_local or has_zone or isinstance(label, np.datetime64) or np.isnat(time := _as_time(label)):
+    if not key.is_local or has_zone or isinstance(label, np.datetime64) or np.isnat(time := as_time(label)):
         return label
     clock = time.astype("M8[us]").item()
     first, second = (clock.replace(tzinfo=key.zone, fold=fold).utcoffset() for fold in (0, 1))
@@ -155,7 +155,7 @@ def find_groups(known: Array, wanted: Array) -> Tensor:
         coded = encode(wanted)
         return _for_rows(coded, find_groups(known, coded.labels).numpy())
     if known.dtype.kind == "M" and wanted.dtype.kind != "M":
-        wanted = np.array([_as_time(label) for label in wanted.tolist()], "M8")
+        wanted = np.array([as_time(label) for label in wanted.tolist()], "M8")
     kinds = {known.dtype.kind, wanted.dtype.kind}
     if kinds <= set("biuf") or (len(kinds) == 1 and kinds <= set("MmSU")):
         return torch.from_numpy(_search(known, wanted))
@@ -191,7 +191,7 @@ def _respelled(label: Any, example: Any) -> Any:
         return tuple(map(_respelled, label, example))
     if is_period(example):
         return str(label)
-    if not isinstance(example, _TIMES) or np.isnat(time := _as_time(label)):
+    if not isinstance(example, _TIMES) or np.isnat(time := as_time(label)):
         return label
     return np.datetime_as_string(time, "ns")
 
@@ -200,7 +200,7 @@ def _has_offset(text: str) -> bool:
     return text.endswith("Z") or "+" in text[10:] or "-" in text[10:]
 
 
-def _as_time(label: Any) -> np.datetime64:
+def as_time(label: Any) -> np.datetime64:
     """A date, a time or their text as NumPy's, in UTC if it has a zone. Anything else is NaT."""
     if hasattr(label, "to_datetime64"):  # pandas' times, which keep nanoseconds
         return label.to_datetime64()

@@ -21,6 +21,7 @@ from .groups import group_rows
 from .labelling import Labelling, for_each_problem, labelling_of
 from .numbers import Numbers, eps_of, read, with_remainder
 from .offsets import from_offsets
+from .row_labels import clusters_of, order_of, ways_of
 from .spec import Inputs, Spec
 
 
@@ -88,7 +89,7 @@ def problems_of(
 ) -> Problems:
     """Without `may_shift`, the rows get no origin. Without repair, no dense values on a GPU are read."""
     check_execution(differentiable)
-    X, y, weights, groups, offsets, per_problem, order = inputs
+    X, y, weights, groups, offsets, per_problem, order, clusters, covariates = inputs
     axis, ridge = spec.axis, per_problem.get("ridge", 0.0)
     given = {"X": X, "y": y} if weights is None else {"X": X, "y": y, "weights": weights}
     numbers = {name: read(value, name) for name, value in given.items()}
@@ -104,9 +105,22 @@ def problems_of(
     tensors = {name: own.values.to(kept) for name, own in numbers.items()}
 
     sources = shapes.match(tensors["X"], tensors["y"], tensors.get("weights"), axis)
-    labelling = labelling_of(X, tensors["X"].ndim, axis, y=y, weights=weights, groups=groups, order=order)
+    like_y = {"y": y, "weights": weights, "groups": groups, "order": order}
+    if clusters is not None:
+        like_y |= dict(zip(("clusters", "clusters[1]"), ways_of(clusters), strict=False))
+    labelling = labelling_of(X, tensors["X"].ndim, axis, covariates=covariates, **like_y)
     x, targets, row_weights = shapes.expanded(*sources)
     rows = Rows(x, targets, row_weights, x.shape[-2], omit_nan=spec.nan_policy == "omit")
+    if spec.cov == "HAC" and order is not None:
+        rows = rows._replace(
+            labels=order_of(order, rows, axis).ranks.double().expand(targets.shape)[..., None]
+        )
+    elif spec.cov == "cluster":
+        codes, missing = clusters_of(clusters, rows, axis)
+        rows = rows._replace(labels=codes.expand(*targets.shape, -1))
+        if missing is not None:  # a row without a label is absent
+            sources = (*sources[:2], torch.where(missing, 0.0, 1.0 if sources[2] is None else sources[2]))
+            rows = rows._replace(weights=sources[2].expand(targets.shape))
     shape, labels = tuple(targets.shape[:-1]), None
     if groups is not None or offsets is not None:
         check_table(x.shape, groups, offsets)

@@ -12,7 +12,7 @@ from ..core.arrays import Array
 
 CHOICES: dict[str, tuple[str | None, ...]] = {
     "nan_policy": ("omit", "propagate", "raise"),
-    "cov": (None, "classical", "HC0", "HC1", "HC2", "HC3", "HAC"),
+    "cov": (None, "classical", "HC0", "HC1", "HC2", "HC3", "HAC", "cluster"),
     "singular": ("drop", "min_norm"),
 }
 
@@ -30,6 +30,8 @@ class Inputs(NamedTuple):
     offsets: Array | None = None
     per_problem: Mapping[str, Any] = MappingProxyType({})
     order: Array | None = None
+    clusters: Any = None
+    covariates: Array | None = None
 
 
 class Spec(NamedTuple):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..kernels.rules import Status
 from .estimates import Estimates
-from .values import Setup, Values
+from .values import Values
 
 _ADVICE = {
     Status.RANK_DEFICIENT: "a column is constant, or earlier ones explain it. Leave it out, or pass ridge=.",
@@ -27,15 +27,6 @@ class Printed(str):
 
     def __repr__(self) -> str:
         return str(self)
-
-
-def feature_names(setup: Setup, n_params: int) -> list[str]:
-    """The user's names for the features, or x0, x1 and so on."""
-    return list(setup.names or (f"x{number}" for number in range(n_params - setup.intercept)))
-
-
-def param_names(setup: Setup, n_params: int) -> list[str]:
-    return ["intercept"] * setup.intercept + feature_names(setup, n_params)
 
 
 def _statuses(values: Values) -> dict[Status, int]:
@@ -91,18 +82,19 @@ def _estimates(names: list[str], fit: Estimates) -> list[str]:
     """One problem's parameters and statistics."""
     setup, columns = fit.setup, {"estimate": fit.wide_params.numpy(force=True)}
     if setup.cov is not None:
-        interval, test = fit.conf_int(), "t" if setup.cov == "classical" else "z"
+        interval, test = fit.conf_int(), "t" if setup.cov in ("classical", "cluster") else "z"
         columns |= {"stderr": fit.stderr, test: fit.tvalue, "p": fit.pvalue}
         columns |= {"2.5%": interval[:, 0], "97.5%": interval[:, 1]}
     facts = [f"{name} {float(getattr(fit, name)):.6g}" for name in ("r2", "adj_r2", "sigma")]
     facts += [f"{name} {int(getattr(fit, name))}" for name in ("n_obs", "df_resid")]
     facts += [f"cov {setup.cov}"] if setup.cov else []
+    facts += [] if fit.n_clusters is None else [f"n_clusters {int(fit.n_clusters)}"]
     training = [f"{name} {float(value):.6g}" for name, value in _training(fit).items()]
     return [_table(names, columns), *(", ".join(line) for line in (facts, training) if line)]
 
 
 def summary(fit: Estimates) -> Printed:
-    names = param_names(fit.setup, fit.params.shape[-1])
+    names = fit.param_names
     lines = _quartiles(names, fit) if fit.shape else _estimates(names, fit)
     more = ", or raise max_iter=" if fit.setup.method == "gd" else " with no epochs="
     advice = [

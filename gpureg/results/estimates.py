@@ -2,20 +2,21 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..algebra.covariance import transformed
-from ..core import checks
 from ..core.arrays import Array, on_host
 from ..core.backends import CPU
 from ..core.records import mapped
-from ..core.tracing import cached_property, is_traced
+from ..core.tracing import cached_property, is_traced, untraced
 from ..inputs import origins
 from ..inputs.problems import Output
 from ..kernels.records import Estimated
 from ..kernels.rules import Status
-from . import inference
+from . import hypotheses, inference
+from .hypotheses import FTest, TTest
 from .values import Setup, Values
 
 
@@ -63,14 +64,26 @@ class Estimates:
         return labels.to(place)[group.to(place)].to(labels.device)
 
     @property
+    def time_origin(self) -> np.datetime64 | None:
+        """The date from which a frame's dates are counted; in UTC, if they have a time zone."""
+        clock = self.setup.source and self.setup.source.design.clock
+        return clock.origin if clock else None
+
+    @property
     def wide_params(self) -> Tensor:
         """`params` in float64."""
         params, origin = self.tensors.params, self.tensors.origin
-        if origin is None:
-            return params
-        return torch.cat(
-            [params[..., :1] + origins.intercept_shift(params, origin)[..., None], params[..., 1:]], -1
-        )
+        if origin is not None:
+            shift = origins.intercept_shift(params, origin)[..., None]
+            params = torch.cat([params[..., :1] + shift, params[..., 1:]], -1)
+        levels = self.tensors.levels
+        return params if levels is None else params.masked_fill(levels.hidden, math.nan)
+
+    @property
+    def param_names(self) -> list[str]:
+        """What tests and tables call each of `params`: "intercept", then the columns' names or x0, x1, ..."""
+        setup, n_features = self.setup, self.tensors.params.shape[-1] - self.setup.intercept
+        return ["intercept"] * setup.intercept + list(setup.names or (f"x{k}" for k in range(n_features)))
 
     @property
     def params(self) -> Array:
@@ -90,10 +103,10 @@ class Estimates:
 
     @property
     def intercept(self) -> Array:
-        """(...): zero if none was fitted."""
-        return self._out(
-            self.wide_params[..., 0] if self.setup.intercept else torch.zeros_like(self.tensors.r2)
-        )
+        """(...): zero if none was fitted, and NaN with `covariates`."""
+        if self.setup.intercept:
+            return self._out(self.wide_params[..., 0])
+        return self._out(torch.full_like(self.tensors.r2, math.nan if self.setup.covariates else 0.0))
 
     @property
     def status(self) -> Array:
@@ -109,6 +122,11 @@ class Estimates:
     def n_obs(self) -> Array:
         """(...): the rows used."""
         return self._out(self.tensors.n_obs)
+
+    @property
+    def n_clusters(self) -> Array | None:
+        """(...): the clusters among the rows used; of two ways, the fewer. None without clusters."""
+        return None if self.tensors.covariance is None else self._optional(self.tensors.covariance.n_clusters)
 
     @property
     def rank(self) -> Array | None:
@@ -153,10 +171,14 @@ class Estimates:
     @property
     def sigma(self) -> Array:
         """(...): the residual standard error."""
+        return self._out(self._wide_sigma)
+
+    @property
+    def _wide_sigma(self) -> Tensor:
         values, divisor = self.tensors, self._divisor
         if values.decay_sum is not None:
             divisor = divisor * (values.decay_sum / self._count)
-        return self._out(values.residual_norm / divisor.sqrt())
+        return values.residual_norm / divisor.sqrt()
 
     @cached_property
     def history(self) -> Array | None:
@@ -186,15 +208,14 @@ class Estimates:
                 "This fit has no standard errors. Ask for them with cov=, as in "
                 "gpureg.fit(X, y, cov='classical'); iterative fits have none."
             )
-        root, rounding, ratio = values.covariance
+        root, rounding, ratio, n_clusters = values.covariance
         if values.origin is not None:
             change = torch.eye(root.shape[-1], dtype=root.dtype, device=root.device).expand_as(root).clone()
             change[..., 0, 1:] = -values.origin[..., :-1]
             root, ratio = transformed(root, ratio, change)
         assert values.rank is not None
-        return Estimated(
-            self.wide_params.detach(), root, ratio, values.residual_norm, rounding, self._count, values.rank
-        )
+        params, norm = self.wide_params.detach(), values.residual_norm
+        return Estimated(params, root, ratio, norm, rounding, self._count, values.rank, n_clusters)
 
     @property
     def cov_params(self) -> Array:
@@ -213,7 +234,7 @@ class Estimates:
 
     @cached_property
     def pvalue(self) -> Array:
-        """(..., p), always float64: two-sided, from t for classical errors and the normal for robust ones."""
+        """(..., p), always float64: two-sided, from t, or from the normal for HC and HAC errors."""
         return self._wide_out(inference.statistic(self._estimated, "pvalue"))
 
     @cached_property
@@ -233,6 +254,37 @@ class Estimates:
 
     def conf_int(self, level: float = 0.95) -> Array:
         """(..., p, 2): the lower and upper ends of each parameter's confidence interval."""
-        return self._out(
-            inference.interval(self._estimated, self._divisor, checks.number("level", level, below=1))
-        )
+        return self._out(inference.interval(self._estimated, level))
+
+    @untraced
+    def t_test(self, c: Array, value: Array = 0.0) -> TTest:
+        """Test that `c @ params` is `value`, in every problem.
+
+        `c` is laid out like `params`, or is a dict of their names. `value` broadcasts against the batch.
+
+        >>> import gpureg
+        >>> fit = gpureg.fit([0, 1, 2, 3], [1, 3, 4, 7], cov="classical")
+        >>> round(float(fit.t_test({"x0": 1}, value=2).pvalue), 4)
+        0.7418
+        """
+        given = self._estimated
+        contrast = hypotheses.contrast_of(c, "c", self.param_names, given.params.device)
+        *results, pvalue, log_pvalue = hypotheses.t_test(given, contrast, value)
+        return TTest._make([*map(self._out, results), self._wide_out(pvalue), self._wide_out(log_pvalue)])
+
+    @untraced
+    def f_test(self, R: Array, value: Array = 0.0) -> FTest:
+        """Test that `R @ params` is `value`, in every problem.
+
+        `R` is (q, p), or a list of the parameters' names. `value` broadcasts against (..., q).
+
+        >>> import gpureg
+        >>> fit = gpureg.fit([0, 1, 2, 3], [1, 3, 4, 7], cov="classical")
+        >>> round(float(fit.f_test(["intercept", "x0"]).fvalue), 2)
+        106.14
+        """
+        given = self._estimated
+        matrix = hypotheses.restrictions_of(R, self.param_names, given.params.device)
+        fvalue, df_num, df_denom, log_pvalue = hypotheses.f_test(given, matrix, value)
+        pvalue, df_denom = self._wide_out(log_pvalue.exp()), self._wide_out(df_denom.nan_to_num(0.0))
+        return FTest(self._out(fvalue), pvalue, df_num, df_denom, self._wide_out(log_pvalue))

@@ -1,24 +1,27 @@
 """`Fit`: the results of a batch, and what can be done with them."""
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..core import checks
 from ..core.archive import FilePath
-from ..core.arrays import Array
+from ..core.arrays import Array, on_host
 from ..core.backends import CPU, backend_name
 from ..core.columns import is_frame, native
 from ..core.pickling import PickledByValue
 from ..core.records import mapped
 from ..core.storing import store
 from ..core.tracing import are_tensors, is_traced, untraced
+from ..inputs.frames import close_name
 from ..inputs.lookup import position_of
 from ..inputs.problems import Problems
-from . import display, frame_prediction, prediction, tables
+from . import display, frame_prediction, inference, intervals, prediction, tables, tidying
 from .estimates import Estimates
 from .saved import saved_fit
 from .values import Setup, Values
@@ -110,40 +113,94 @@ class Fit(Estimates, PickledByValue):
         """
         return self._of_any_table(X, self._target(X, y), groups, axis)
 
+    @untraced
+    def predict_interval(
+        self,
+        X: Array,
+        level: float = 0.95,
+        kind: str = "prediction",
+        *,
+        groups: Array | None = None,
+        axis: int = -1,
+    ) -> Any:
+        """`mean`, which is `predict`'s result, with `low` and `high`; a frame for a frame. It needs `cov=`.
+
+        `kind` is "prediction" for a new observation of weight 1, or "confidence" for the mean.
+
+        >>> import gpureg
+        >>> fit = gpureg.fit([0, 1, 2, 3], [1, 3, 4, 7], cov="classical")
+        >>> [round(float(end), 2) for end in fit.predict_interval(4)]
+        [8.5, 4.48, 12.52]
+        """
+        return self._of_any_table(X, None, groups, axis, spread=self._spread(level, kind))
+
+    def _spread(self, level: float, kind: str) -> tuple[float, str]:
+        checks.choice("kind", kind, ("prediction", "confidence"))
+        _ = self._estimated  # a fit without errors is refused at once, even for a lazy frame
+        return checks.number("level", level, below=1), kind
+
     def _target(self, X: Array, y: Array | None) -> Array:
         if y is not None:
             return y
         if self.setup.source is None or not is_frame(X):
             raise TypeError("Residuals of arrays need the targets. Call residuals(X, y).")
-        return self.setup.source.columns.y
+        return frame_prediction.OWN_TARGET
 
-    def _of_any_table(self, X: Array, y: Array | None, groups: Array | None, axis: int) -> Array:
+    def _check_frame(self, table: Any) -> None:
+        frame_prediction.check_own_series(self, table)
+
+    def _of_any_table(
+        self, X: Array, y: Array | None, groups: Array | None, axis: int, lag: int = 0, spread: Any = None
+    ) -> Any:
+        source = self.setup.source
+        if self.setup.covariates:
+            raise ValueError(
+                "A fit with covariates= keeps no coefficients for them, so it has no predict, residuals or "
+                "predict_interval. Put the covariates in X."
+            )
         if self.tensors.windows is not None and is_frame(X):
-            frame_prediction.check_own_series(self, native(X))
-        if self.setup.source and is_frame(X):
-            return frame_prediction.frame_residuals(self, native(X), y, groups, self._residuals)
-        return self._residuals(X, y, groups, axis)
+            self._check_frame(native(X))
+        if source and is_frame(X):
+            of_arrays = functools.partial(Fit._of_arrays, axis=-1, lag=lag, spread=spread)
+            parts = self._of_each_target() if source.has_target_key else [self]
+            return frame_prediction.of_frame(self, parts, native(X), y, groups, of_arrays, spread is not None)
+        if self.tensors.levels is not None:
+            raise TypeError("This fit has categories, whose levels an array does not tell. Pass a frame.")
+        return self._of_arrays(X, y, groups, axis, lag, spread)
 
-    def _table(self, X: Array, y: Array | None, groups: Array | None, axis: int) -> prediction.Table:
-        params, setup, exact = self.tensors.params, self.setup, self.tensors.origin is not None
-        return prediction.new_table(X, y, groups, axis, params, setup.labelling, exact, setup.intercept)
-
-    def _residuals(self, X: Array, y: Array | None, groups: Array | None, axis: int = -1) -> Array:
-        if torch.compiler.is_compiling() and (groups is not None or not are_tensors(X, y)):
-            return untraced(Fit._residuals)(self, X, y, groups, axis)
-        values, setup, labels, output = self.tensors, self.setup, self.groups, self.setup.output.beside(X, y)
-        table = self._table(X, y, groups, axis)
+    def _evaluator(self, table: prediction.Table, groups: Array | None, lag: int) -> prediction.Evaluate:
+        labels = self.groups
         if labels is None and groups is not None:
             raise ValueError("This fit has no groups. Leave out groups=.")
         if labels is None:
-            result = prediction.dense_residuals(table, values, output.dtype)
-        elif groups is None:
+            return functools.partial(prediction.dense_residuals, table)
+        if groups is None:
             raise ValueError(
                 "This fit is grouped. Pass groups=, one label for each row, or use fit.group(label)."
             )
-        else:
-            result = prediction.grouped_residuals(table, values, setup, labels, groups)
-        return output.convert(prediction.laid_out(result, table))
+        return prediction.by_group(table, self.setup, labels, groups)
+
+    def _of_arrays(
+        self, X: Array, y: Array | None, groups: Array | None, axis: int, lag: int, spread: Any
+    ) -> Any:
+        if torch.compiler.is_compiling() and (groups is not None or not are_tensors(X, y)):
+            return untraced(Fit._of_arrays)(self, X, y, groups, axis, lag, spread)
+        values, setup, output = self.tensors, self.setup, self.setup.output.beside(X, y)
+        exact = values.origin is not None
+        table = prediction.new_table(
+            X, y, groups, axis, values.params, setup.labelling, exact, setup.intercept
+        )
+        evaluate = self._evaluator(table, groups, lag)
+        if spread is None:
+            return output.convert(prediction.laid_out(evaluate(values, output.dtype), table))
+        quantile = inference.quantile(self._estimated, spread[0])
+        noise = self._wide_sigma * quantile if spread[1] == "prediction" else None
+        with torch.no_grad():
+            scale = values.residual_norm / self._divisor.sqrt() * quantile
+            reach = intervals.reach(evaluate, values, scale, noise, table.x.shape[-1])
+        mean = evaluate(values, torch.float64)
+        ends = (prediction.laid_out(own, table) for own in (mean, mean - reach, mean + reach))
+        return intervals.Interval._make(map(output.convert, ends))
 
     def __getitem__(self, key: Any) -> "Fit":
         """Select problems, as NumPy would from an array of the batch's shape."""
@@ -193,18 +250,71 @@ class Fit(Estimates, PickledByValue):
         return self[..., position_of(labels, self.setup.labelling.keys, label)]
 
     @untraced
+    def target(self, name: Hashable) -> "Fit":
+        """Of several targets, the fits of one, as if it had been fitted alone."""
+        source = self.setup.source
+        if source is None or not source.has_target_key:
+            raise ValueError("This fit has no key for its target. Pass fit_frame a list as y.")
+        for part in self._of_each_target(name):
+            return part
+        names = [target.name for target in source.design.targets]
+        raise KeyError(f"No problem of this fit has the target {name!r}. {close_name(name, names)}")
+
+    def _of_each_target(self, *names: Hashable) -> list["Fit"]:
+        """`target` for each that this selection holds, or for those `names`."""
+        source, group = self.setup.source, self.tensors.group
+        assert source is not None and group is not None
+        targets, group = source.design.targets, group[(0,) * (group.ndim - 1)]
+        numbers, parts = on_host(group) % len(targets), []
+        keys = self.setup.labelling.keys[:-1]
+        for number in np.unique(numbers).tolist():
+            if names and targets[number].name not in names:
+                continue
+            places = np.flatnonzero(numbers == number)
+            part = self[..., places if source.by else places[0]] if group.ndim else self[...]
+            own = source._replace(
+                design=source.design._replace(targets=(targets[number],)),
+                keys=source.keys[:: len(targets)] if source.by else None,
+                has_target_key=False,
+                labels=None,
+            )
+            for fit in filter(None, (part, part.sweep)):
+                groups: Any = fit.tensors.group
+                fit.tensors = fit.tensors._replace(group=groups // len(targets) if source.by else None)
+            labelling = part.setup.labelling._replace(keys=keys)
+            parts.append(part.with_setup(source=own, labels=source.labels, labelling=labelling))
+        return parts
+
+    @untraced
     def to_frame(self, library: str | None = None) -> Any:
-        """A frame with a row for each fit: its keys, parameters, errors, `r2`, `n_obs` and `status`.
+        """A frame with a row for each fit: its keys, parameters, errors, statistics and status.
 
         `library` is "pandas", "polars" or "pyarrow": by default that of the fitted frame, or pandas.
 
         >>> import gpureg
-        >>> gpureg.fit([0, 1, 0, 1], [1, 3, 5, 4], groups=[7, 7, 9, 9]).to_frame()
+        >>> gpureg.fit([0, 1, 0, 1], [1, 3, 5, 4], groups=[7, 7, 9, 9]).to_frame().iloc[:, :6]
            group  intercept  coef_x0   r2  n_obs  status
         0      7        1.0      2.0  1.0      2       0
         1      9        5.0     -1.0  1.0      2       0
         """
         return tables.to_frame(self, library)
+
+    @untraced
+    def tidy(self, level: float = 0.95, adjust: str | None = None, library: str | None = None) -> Any:
+        """A long frame: the keys, `term` and `estimate`, and with `cov` also errors, tests and intervals.
+
+        `adjust` is "fdr_bh" or "bonferroni". It adds `pvalue_adjusted`, for each term over the problems that
+        have a p-value. `library` is as in `to_frame`.
+
+        >>> import gpureg
+        >>> gpureg.fit([0, 1, 0, 1], [1, 3, 5, 4], groups=[7, 7, 9, 9]).tidy()
+           group       term  estimate
+        0      7  intercept       1.0
+        1      7         x0       2.0
+        2      9  intercept       5.0
+        3      9         x0      -1.0
+        """
+        return tidying.tidy(self, level, adjust, library)
 
     @untraced
     def summary(self) -> str:

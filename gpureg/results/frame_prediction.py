@@ -1,18 +1,23 @@
-"""Predictions and residuals for the rows of a data frame."""
+"""Predictions, residuals and intervals for the rows of a data frame."""
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..core.arrays import Array, is_lazy, on_host
 from ..core.tracing import untraced
-from ..inputs import frames
+from ..inputs import design, frames
+from ..inputs.labels import encode_keys
 from ..inputs.lookup import match_groups
+from ..inputs.variables import Variables
 from ..kernels.windows import GROUP_SHIFT
 from .estimates import Estimates
-from .tables import series_of
+from .intervals import Interval
+from .tables import frame_of, series_of
+
+OWN_TARGET: Any = object()  # as y: the one that was fitted
 
 
 def check_own_series(fit: Estimates, table: Any) -> None:
@@ -31,34 +36,72 @@ def check_own_series(fit: Estimates, table: Any) -> None:
         )
 
 
+def _by_partition(table: Any, of_frame: Callable[[Any], Any], meta: Any) -> Any:
+    def of_partition(part: Any) -> Any:
+        return of_frame(part)
+
+    token = uuid.uuid4().hex  # Dask would hash the fit's pickle, whose bytes vary
+    of_partition.__dask_tokenize__ = lambda: token  # type: ignore[attr-defined]
+    return table.map_partitions(of_partition, meta=meta)
+
+
 @untraced
-def frame_residuals(
-    fit: Estimates, table: Any, y: Any, groups: Array, of_arrays: Callable[..., Array]
+def of_frame(
+    fit: Estimates,
+    parts: Sequence[Estimates],
+    table: Any,
+    y: Any,
+    groups: Array,
+    of_arrays: Callable[..., Any],
+    is_interval: bool = False,
 ) -> Any:
-    """Predictions for a frame, or its residuals from `y`, a name or an array: a column of its library."""
+    """`of_arrays(part, X, y, groups)` as a column of the frame's library, or as a frame if it is several.
+
+    `parts` has a fit for each target of `fit`. `y` is None, `OWN_TARGET`, a name or an array.
+    """
     source = fit.setup.source
     assert source is not None
-    by = source.columns.by if groups is None and fit.groups is not None else ()
-    named = [y] if y is not None and np.isscalar(y) else []
-    wanted, title = [*source.columns.x, *by, *named], "prediction" if y is None else "residual"
+    model, is_split = source.design, source.has_target_key and fit.groups is not None
+    if is_split and y is not None and y is not OWN_TARGET:
+        raise ValueError("This fit has several targets. Leave out y, or select one with fit.target(name).")
+    targets = [part.setup.source.design.targets[0] for part in parts]  # type: ignore[union-attr]
+    by = source.by if groups is None and fit.groups is not None else ()
+    if y is not None and np.isscalar(y):
+        targets, y = [design.Factor(y, y)], OWN_TARGET
+    wanted = [*design.columns_of([*model.factors, *targets * (y is OWN_TARGET)]), *by]
+    titles: list[Hashable] = (
+        list(Interval._fields) if is_interval else ["prediction" if y is None else "residual"]
+    )
+    if is_split:
+        titles = [f"{title}_{own.name}" if is_interval else own.name for own in targets for title in titles]
+    is_frame = is_split or is_interval
     if is_lazy(table):
         frames.check_columns(table, wanted)
-        if fit.setup.method == "rolling" or groups is not None or (y is not None and not named):
+        if fit.setup.method == "rolling" or groups is not None or not (y is None or y is OWN_TARGET):
             raise TypeError("This call needs the whole frame at once. Pass frame.compute().")
-
-        def of_partition(part: Any) -> Any:
-            return frame_residuals(fit, part, y, None, of_arrays)
-
-        token = uuid.uuid4().hex  # Dask would hash the fit's pickle, whose bytes vary
-        of_partition.__dask_tokenize__ = lambda: token  # type: ignore[attr-defined]
-        return table.map_partitions(of_partition, meta=(title, np.asarray(fit.r2).dtype))
+        own_y = y if y is None or targets[0] in model.targets else targets[0].name
+        meta = [(title, np.asarray(fit.r2).dtype) for title in titles]
+        return _by_partition(
+            table,
+            lambda part: of_frame(fit, parts, part, own_y, None, of_arrays, is_interval),
+            meta if is_frame else meta[0],
+        )
     columns = frames.named_columns(table, wanted)
     frames.check_rows(table, y=y, groups=groups)
-    values = of_arrays(
-        frames.design(columns, source.columns.x, len(table)),
-        frames.numbers(columns, y) if named else y,
-        frames.labels_of(columns, by) if by else groups,
-    )
-    if values.ndim != 1:
-        return values
-    return series_of(frames.frame_library(table), title, on_host(values), getattr(table, "index", None))
+    variables = Variables(columns, len(table), model.clock)
+    X = design.encoded(model, variables)
+    results: list[Array] = []
+    if by:
+        groups = (
+            frames.labels_of(columns, by) if len(by) > 1 or len(parts) == 1 else encode_keys(columns[by[0]])
+        )
+    for part, target in zip(parts, targets, strict=True):
+        own_y = design.column_of(design.target_of(target, variables, model.state)) if y is OWN_TARGET else y
+        values = of_arrays(part, X, own_y, groups)
+        results += values if is_interval else [values]
+    if any(values.ndim != 1 for values in results):
+        return np.stack(results, -1) if is_split else values
+    library, index = frames.frame_library(table), getattr(table, "index", None)
+    if is_frame:
+        return frame_of(library, dict(zip(titles, map(on_host, results), strict=True)), index)
+    return series_of(library, titles[0], on_host(values), index)

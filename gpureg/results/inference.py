@@ -1,12 +1,16 @@
 """Standard errors, tests and intervals from a covariance in factored form."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..algebra.covariance import RULES
 from ..algebra.whitening import column_norms
+from ..core import checks
 from ..core.backends import kernels_for
 from ..core.operators import Operator
 from ..core.tracing import untraced
@@ -47,15 +51,40 @@ def covariance(given: Estimated, freedom: Tensor) -> Tensor:
     return classical[..., :, None] * given.ratio * classical[..., None, :]
 
 
-@untraced
-def interval(given: Estimated, freedom: Tensor, level: float) -> Tensor:
+def residual_freedom(given: Estimated) -> Tensor:
+    """In float64, and NaN if there is none. So is `cluster_freedom`."""
+    return RULES.residual_freedom(given.count.double(), given.rank)
+
+
+def cluster_freedom(n_clusters: Tensor) -> Tensor:
+    return RULES.residual_freedom(n_clusters.double(), 1)
+
+
+def log_student_tail(t: Tensor, freedom: Tensor) -> Tensor:
+    one, rank = t.new_ones(*t.shape, 1, 1), torch.zeros_like(t, dtype=torch.int32)
+    given = Estimated(t[..., None], one, None, freedom.sqrt(), torch.zeros_like(t), freedom, rank)
+    return statistic(given, "log_pvalue")[..., 0]
+
+
+def for_each_count(freedom: Tensor, function: Callable[[np.ndarray], np.ndarray]) -> Tensor:
+    """A slow function of NumPy's, taken once for each distinct number of degrees of freedom."""
+    counts, which = freedom.nan_to_num(1.0).unique(return_inverse=True)
+    values = torch.from_numpy(function(counts.numpy(force=True))).to(which.device)[which]
+    return values.masked_fill_(freedom.isnan(), math.nan)
+
+
+def quantile(given: Estimated, level: float) -> Tensor | float:
+    """How many standard errors an interval reaches to either side, from the distribution of the p-values."""
     from scipy.special import ndtri, stdtrit
 
-    reach = statistic(given, "stderr")
-    if given.ratio is not None:
-        reach *= float(-ndtri((1 - level) / 2))
-    else:  # the quantile is slow, and few counts are distinct
-        counts, which = freedom.nan_to_num(0.0).unique(return_inverse=True)
-        quantiles = torch.from_numpy(-stdtrit(counts.numpy(force=True), (1 - level) / 2))
-        reach *= quantiles.to(which.device)[which, None]
+    tail = (1 - checks.number("level", level, below=1)) / 2
+    if given.ratio is not None and given.n_clusters is None:
+        return float(-ndtri(tail))
+    freedom = residual_freedom(given) if given.n_clusters is None else cluster_freedom(given.n_clusters)
+    return for_each_count(freedom, lambda counts: -stdtrit(counts, tail))
+
+
+@untraced
+def interval(given: Estimated, level: float) -> Tensor:
+    reach = (statistic(given, "stderr").movedim(-1, 0) * quantile(given, level)).movedim(0, -1)
     return torch.stack([given.params - reach, given.params + reach], -1)

@@ -1,6 +1,8 @@
 """Predictions and residuals of fitted parameters, on dense or grouped rows."""
 
 import math
+import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +16,12 @@ from ..core.backends import kernels_for
 from ..core.chunks import map_rows
 from ..core.columns import is_frame, some_columns
 from ..core.operators import Operator, records_gradients
+from ..core.records import mapped
 from ..core.staging import is_resident
 from ..core.tracing import check_execution
 from ..inputs import shapes
 from ..inputs.axes import axes_of, feature_order, split_features
+from ..inputs.design import Encoded
 from ..inputs.groups import group_rows
 from ..inputs.labelling import Labelling, labelling_of
 from ..inputs.lookup import owners_of
@@ -26,7 +30,7 @@ from ..inputs.origins import less_origin, of_owners
 from ..kernels.predictions import ANSWERED, Predictors
 from ..kernels.records import Forms, allocate
 from ..kernels.rows import Rows
-from .values import Setup, Values
+from .values import Levels, Setup, Values
 
 SCALAR, COLUMN = "scalar", "column"  # rows that came as one number, or with a y of (..., m, 1)
 
@@ -40,6 +44,11 @@ class Table(NamedTuple):
     labels: Any  # of the rows
     x_remainder: Tensor | None = None  # as in `Numbers`
     y_remainder: Tensor | None = None
+    cells: Tensor | None = None  # (ways, m), as in `Encoded`
+
+
+# The predictions or residuals of one table's rows under some values, as a type of float.
+Evaluate = Callable[[Values, torch.dtype], Tensor]
 
 
 def new_table(
@@ -54,6 +63,8 @@ def new_table(
 ) -> Table:
     """New rows beside `params`, (..., intercept + d). If `exact`, large integers keep their remainders."""
     check_execution(differentiable=True)
+    X, cells = X if isinstance(X, Encoded) else (X, None)
+    cells = None if cells is None else cells.to(params.device)
     axis, n_features = checks.whole_number("axis", axis), params.shape[-1] - int(intercept)
     names = labelling.features
     order = None if names is None else feature_order(names, split_features(axes_of(X))[1], "X")
@@ -82,7 +93,7 @@ def new_table(
     labels = labelling_of(X, x.ndim, axis, labelling.batch, y=y, groups=groups).rows
     remainder = None if features.remainder is None else shapes.as_design(features.remainder)
     if y is None:
-        return Table(design, None, layout, labels, remainder)
+        return Table(design, None, layout, labels, remainder, None, cells)
     targets = _read(y, "y", params.device, exact)
     if layout == SCALAR and targets.values.ndim == 0:
         targets = targets.viewed(torch.atleast_1d)
@@ -93,7 +104,7 @@ def new_table(
     else:
         layout = axis - targets.values.ndim * (axis >= 0)
     targets = targets.viewed(lambda values: shapes.match(x, values, None, axis)[1])
-    return Table(design, targets.values, layout, labels, remainder, targets.remainder)
+    return Table(design, targets.values, layout, labels, remainder, targets.remainder, cells)
 
 
 def _read(value: Array, name: str, device: torch.device, exact: bool) -> Numbers:
@@ -202,7 +213,17 @@ def _reverse(
 _RESIDUALS = Operator("residuals", _residuals, _residuals_like, _reverse, n_inputs=5, n_sources=3)
 
 
-def evaluated(table: Table, fits: Predictors, origin: Tensor | None, dtype: torch.dtype) -> Tensor:
+def _is_seen(seen: Tensor, owners: Tensor | None, cells: Tensor) -> Tensor:
+    """Whether each row's problem has seen all its cells. The owner and the cell -1 read the padding."""
+    if owners is None:
+        return torch.nn.functional.pad(seen, (0, 1))[..., cells].all(-2)
+    seen = torch.nn.functional.pad(seen.flatten(0, -2), (0, 1, 0, 1))
+    return seen[owners[..., None, :], cells].all(-2)
+
+
+def evaluated(
+    table: Table, fits: Predictors, origin: Tensor | None, dtype: torch.dtype, levels: Levels | None
+) -> Tensor:
     """Residuals, or predictions if the table has no y. `origin` broadcasts to (..., m, d + 1)."""
     x, y = table.x, table.y
     if origin is not None:
@@ -213,6 +234,8 @@ def evaluated(table: Table, fits: Predictors, origin: Tensor | None, dtype: torc
         # Autograd cannot save what was made in inference mode.
         inputs[2:4] = [own if own is None or not own.is_inference() else own.clone() for own in inputs[2:4]]
     (values,) = _RESIDUALS(inputs, [int(dtype == torch.float64)], waits=fits.owners is not None)
+    if levels is not None and table.cells is not None:
+        values = values.masked_fill(~_is_seen(levels.seen, fits.owners, table.cells), math.nan)
     return values if origin is None or table.y is not None else values + origin[..., -1]
 
 
@@ -228,24 +251,28 @@ def dense_residuals(table: Table, values: Values, dtype: torch.dtype) -> Tensor:
     if batch != status.shape:
         params, status = params.expand(*batch, -1), status.expand(batch)
     origin = None if origin is None else unexpanded(origin)[..., None, :]
-    return evaluated(table, Predictors(params, status), origin, dtype)
+    return evaluated(table, Predictors(params, status), origin, dtype, values.levels)
 
 
-def grouped_residuals(table: Table, values: Values, setup: Setup, labels: Array, groups: Array) -> Tensor:
+def by_group(table: Table, setup: Setup, labels: Array, groups: Array) -> Evaluate:
     """(..., N): each row against its own group of the problems, (..., G); NaN if it has none."""
     if table.x.ndim != 2 or (table.y is not None and table.y.ndim != 1):
         raise ValueError(
             f"A grouped fit takes one long table, X (N, d) and y (N,), not {tuple(table.x.shape)} and "
             f"{tuple(table.x.shape[-2:-1] if table.y is None else table.y.shape)}."
         )
-    params, status, origin, dtype = values.params, values.status, values.origin, setup.output.dtype
     groups = [groups] if table.layout == SCALAR else groups
-    owners = owners_of(labels, setup.labelling.keys, groups, len(table.x), params.device)
-    if origin is not None:  # the same at every rate of a sweep
-        origin = of_owners(origin[(0,) * (origin.ndim - 2)], owners)
-    if status.ndim == 1:
-        return evaluated(table, Predictors(params, status, owners), origin, dtype)
-    out = allocate((*status.shape[:-1], len(owners)), params.device, dtype)
-    for place in np.ndindex(*status.shape[:-1]):
-        out[place] = evaluated(table, Predictors(params[place], status[place], owners), origin, dtype)
-    return out
+    owners = owners_of(labels, setup.labelling.keys, groups, len(table.x), table.x.device)
+
+    def evaluate(values: Values, dtype: torch.dtype) -> Tensor:
+        if values.status.ndim > 1:
+            out = allocate((*values.status.shape[:-1], len(owners)), owners.device, dtype)
+            for place in np.ndindex(*out.shape[:-1]):
+                out[place] = evaluate(mapped(operator.itemgetter(place), values), dtype)
+            return out
+        origin = None if values.origin is None else of_owners(values.origin, owners)
+        return evaluated(
+            table, Predictors(values.params, values.status, owners), origin, dtype, values.levels
+        )
+
+    return evaluate

@@ -42,6 +42,11 @@ def _own_groups(values: Values, setup: Setup) -> tuple[Values, Setup]:
     group, labels = values.group, setup.labels
     if labels is None or group is None or (used := _used(group, len(labels))) is None:
         return values, setup
+    if (source := setup.source) and source.has_target_key:  # a group keeps the places of all its targets
+        n_targets = len(source.design.targets)
+        groups = np.unique(used // n_targets)
+        used = (groups[:, None] * n_targets + np.arange(n_targets)).ravel()
+        setup = setup._replace(source=source._replace(labels=source.labels[groups] if source.by else None))  # type: ignore[index]
     labels = (labels.to(CPU) if isinstance(labels, Tensor) else labels)[used]
     return values._replace(group=_among(used, group)), _with_keys(setup, used)._replace(labels=labels)
 

@@ -1,8 +1,8 @@
 """Writing a fit as named columns, and as a pandas, Polars or PyArrow table."""
 
 import sys
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,9 +10,21 @@ from ..core import checks
 from ..core.arrays import on_host
 from ..core.extras import require
 from ..inputs.frames import NamedColumns, repeated
+from ..inputs.labels import objects
+from ..kernels.rules import Status
 from ..kernels.windows import GROUP_SHIFT
-from .display import param_names
 from .estimates import Estimates
+from .values import TARGET
+
+# A key with one of these names takes that result's place.
+_FURTHER = ("sigma", "adj_r2", "df_resid", "status_name", "lr", "n_iter")
+
+
+class Text(NamedTuple):
+    """A result that is one of a few `words`."""
+
+    words: Sequence[str]
+    places: np.ndarray
 
 
 def series_of(library: str, name: Hashable, values: np.ndarray, index: Any = None) -> Any:
@@ -45,19 +57,27 @@ def taken_rows(library: str, table: Any, rows: np.ndarray) -> Any:
     return table[rows] if library == "polars" else table.take(rows)
 
 
-def named_results(fit: Estimates) -> dict[str, np.ndarray]:
+def repeated_names(library: str, title: str, names: Sequence[Any], places: np.ndarray) -> Any:
+    """A column of `names[places]`."""
+    return taken_rows(library, series_of(library, title, objects(names)), places)
+
+
+def named_results(fit: Estimates) -> dict[str, Any]:
     """The results that frames and datasets hold, each of the batch's shape."""
-    setup = fit.setup
-    params = on_host(fit.params)
-    names, first = param_names(setup, params.shape[-1]), int(setup.intercept)
+    setup, names = fit.setup, fit.param_names
+    params, first = on_host(fit.params), int(setup.intercept)
     if twice := repeated(names if setup.cov else names[first:]):
         raise ValueError(f"Two parameters are called {twice[0]!r}. Rename that feature and fit again.")
-    results = {"intercept": params[..., 0] if first else np.zeros(fit.shape, params.dtype)}
+    results: dict[str, Any] = {}
+    if not setup.covariates:
+        results["intercept"] = params[..., 0] if first else np.zeros(fit.shape, params.dtype)
     results |= {f"coef_{name}": params[..., k] for k, name in enumerate(names) if k >= first}
     for field in ("stderr", "tvalue", "pvalue") if setup.cov else ():
         values = on_host(getattr(fit, field))
         results |= {f"{field}_{name}": values[..., k] for k, name in enumerate(names)}
-    return results | {field: on_host(getattr(fit, field)) for field in ("r2", "n_obs", "status")}
+    results |= {field: on_host(getattr(fit, field)) for field in ("r2", "n_obs", "status", *_FURTHER[:3])}
+    results["status_name"] = Text([status.name for status in Status], results["status"])
+    return results | {field: on_host(getattr(fit, field)) for field in _FURTHER[4:] if fit.tensors.training}
 
 
 def _array_keys(fit: Estimates, has_source: bool) -> dict[str, np.ndarray]:
@@ -87,17 +107,39 @@ def _frame_keys(fit: Estimates) -> tuple[NamedColumns, Any]:
     if not np.array_equal(rows, np.arange(len(keys))):
         keys = taken_rows(source.library, keys, rows)
     index = keys.index if windows and source.library == "pandas" else None
-    return {name: keys[name] for name in source.columns.by}, index
+    return {name: keys[name] for name in (*source.by, *[TARGET] * source.has_target_key)}, index
 
 
 def to_frame(fit: Estimates, library: str | None) -> Any:
+    results = {
+        name: own._replace(places=own.places.ravel()) if isinstance(own, Text) else own.flatten()
+        for name, own in named_results(fit).items()
+    }
+    return keyed_frame(fit, library, results)
+
+
+def keyed_frame(
+    fit: Estimates, library: str | None, results: dict[str, Any], problems: np.ndarray | None = None
+) -> Any:
+    """The problems' keys, then `results`. In a long table, `problems` is each row's."""
     import narwhals as nw
 
     source = fit.setup.source
     checks.choice("library", library, (None, "pandas", "polars", "pyarrow"))
     own = source.library if source else library or "pandas"
     places, (keys, index) = _array_keys(fit, source is not None), _frame_keys(fit)
-    results = {name: values.flatten() for name, values in named_results(fit).items()}
+    if problems is not None:
+        is_told = fit.setup.method != "rolling" and (keys or "group" in places)
+        if fit.shape and not is_told:
+            places[f"axis_{len(fit.shape) - 1}"] = np.indices(fit.shape)[-1].ravel()
+        places = {name: place[problems] for name, place in places.items()}
+        keys = {name: taken_rows(own, key, problems) for name, key in keys.items()}
+        index = None if index is None else index.take(problems)
+    results = {
+        name: repeated_names(own, name, *values) if isinstance(values, Text) else values
+        for name, values in results.items()
+        if name not in _FURTHER or name not in keys
+    }
     if clashes := repeated([*places, *keys, *results]):
         raise ValueError(
             f"The key {clashes[0]!r} has the name of a result. Rename that column and fit again."

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..core.arrays import Array
 from ..core.records import mapped
+from ..inputs.design import Design
 from ..inputs.labelling import Labelling
 from ..inputs.problems import Output
 from ..kernels.records import Solution
@@ -19,6 +20,7 @@ class Covariance(NamedTuple):
     root: Tensor  # (..., p, p)
     rounding: Tensor  # the residual norm that arithmetic alone could leave
     ratio: Tensor | None = None  # (..., p, p): a robust covariance over the classical errors' outer product
+    n_clusters: Tensor | None = None  # int64: of two ways, the fewer
 
 
 class Training(NamedTuple):
@@ -42,6 +44,13 @@ class Windows(NamedTuple):
     row: Tensor | None = None  # its number in labelled input
 
 
+class Levels(NamedTuple):
+    """Of a fit with categories. `params` predicts rightly, but some of it depends on another baseline."""
+
+    seen: Tensor  # (..., cells) bool: whether the problem had rows in each cell of its `Design`
+    hidden: Tensor  # (..., p) bool: the parameters that its cells do not determine
+
+
 class Values(NamedTuple):
     """Leading axes are the batch's, and floats are float64."""
 
@@ -61,6 +70,7 @@ class Values(NamedTuple):
     origin: Tensor | None = None  # (..., d + 1): where `params` and the covariance take the intercept
     n_rows: Tensor | None = None  # of groups: the rows offered, used or not
     group: Tensor | None = None  # the position of each problem's label
+    levels: Levels | None = None
 
     def reshaped(self, shape: tuple[int, ...]) -> "Values":
         """Values with one batch axis, as a batch of `shape`."""
@@ -68,7 +78,8 @@ class Values(NamedTuple):
 
 
 def values_of(solution: Solution, cov: str | None) -> Values:
-    covariance = None if cov is None else Covariance(solution.root, solution.rounding, solution.ratio)  # type: ignore[arg-type]
+    parts: Any = solution.root, solution.rounding, solution.ratio, solution.n_clusters
+    covariance = None if cov is None else Covariance(*parts)
     return Values(
         solution.params,
         solution.status,
@@ -82,22 +93,19 @@ def values_of(solution: Solution, cov: str | None) -> Values:
     )
 
 
-class Columns(NamedTuple):
-    """Those of a frame that a fit reads."""
-
-    y: Hashable
-    x: tuple[Hashable, ...]
-    by: tuple[Hashable, ...]
-    weights: str | None = None
-    order: str | None = None
+TARGET = "target"  # the name of the key that several targets add
 
 
 class FittedFrame(NamedTuple):
     """What a fit remembers of its frame."""
 
-    columns: Columns
+    design: Design
+    by: tuple[Hashable, ...]
+    order: Hashable | None
     library: str
-    keys: Any  # a native frame of the `by` columns, a row for each group or rolling fit; or None
+    keys: Any  # a native frame of the keys, a row for each group or rolling fit; or None
+    has_target_key: bool = False  # then problem `g * K + k` is the k-th target of group g
+    labels: Array | None = None  # with that key: those of the groups without it
 
 
 class Setup(NamedTuple):
@@ -115,3 +123,4 @@ class Setup(NamedTuple):
     history: str | None = None  # an iterative fit's option; "auto" is kept for plots alone
     curves: Curves | None = None  # a history too large to lay out before it is asked for
     is_sweep: bool = False  # whether the first axis runs over learning rates
+    covariates: bool = False  # whether some were partialled out, with any intercept

@@ -1,6 +1,5 @@
 """`RollingFit`: a `Fit` whose last axis runs over the rows of the data."""
 
-import functools
 import math
 from typing import Any
 
@@ -10,7 +9,6 @@ from torch import Tensor
 
 from ..core import checks
 from ..core.arrays import Array, is_lazy, unexpanded
-from ..core.columns import is_frame, native
 from ..core.records import mapped, put
 from ..core.tracing import untraced
 from ..inputs import frames, shapes
@@ -22,7 +20,6 @@ from ..kernels.rules import Status
 from ..kernels.windows import GROUP_SHIFT
 from ..results import prediction
 from ..results.fit import Fit
-from ..results.frame_prediction import frame_residuals
 from ..results.tables import taken_rows
 from ..results.values import FittedFrame, Values, Windows
 from . import ordering
@@ -128,26 +125,42 @@ class RollingFit(Fit):
         `lag=1` is out of sample. A row with no such fit gives NaN. The fit knows each row's group, so
         `groups` is only checked against that.
         """
-        return self._lagged(X, None, groups, axis, lag)
+        return self._of_any_table(X, None, groups, axis, lag)
 
     @untraced
     def residuals(
         self, X: Array, y: Array | None = None, groups: Array | None = None, *, axis: int = -1, lag: int = 0
     ) -> Array:
         """`y - predict(X, lag=lag)`, taken in float64 and laid out like `y`, whose row axis is `axis`."""
-        return self._lagged(X, self._target(X, y), groups, axis, lag)
+        return self._of_any_table(X, self._target(X, y), groups, axis, lag)
 
-    def _lagged(self, X: Array, y: Array | None, groups: Array | None, axis: int, lag: int) -> Array:
-        source, table = self.setup.source, native(X)
-        if source is None or not is_frame(X):
-            return self._paired(X, y, groups, axis, lag)
-        if not is_lazy(table) and (len(table),) == self.shape and (sign := self._reordering(source, table)):
+    @untraced
+    def predict_interval(
+        self,
+        X: Array,
+        level: float = 0.95,
+        kind: str = "prediction",
+        *,
+        groups: Array | None = None,
+        axis: int = -1,
+        lag: int = 0,
+    ) -> Any:
+        """As for any `Fit`, about `predict(X, lag=lag)`."""
+        return self._of_any_table(X, None, groups, axis, lag, self._spread(level, kind))
+
+    def _check_frame(self, table: Any) -> None:
+        source = self.setup.source
+        if (
+            source
+            and not is_lazy(table)
+            and (len(table),) == self.shape
+            and (sign := self._reordering(source, table))
+        ):
             raise _moved_rows(f"The frame's {sign}")
-        return frame_residuals(self, table, y, groups, functools.partial(self._paired, axis=-1, lag=lag))
 
     def _reordering(self, source: FittedFrame, table: Any) -> str | None:
         """What shows, if anything does, that a frame's rows have moved since the fit."""
-        order, places = source.columns.order, self._windows.place
+        order, places = source.order, self._windows.place
         if order is not None and order in frames.column_names(table):
             column = frames.named_columns(table, [order])[order]
             steps = ordering.steps_along(column, places, places >> GROUP_SHIFT)
@@ -166,12 +179,11 @@ class RollingFit(Fit):
         alike = len(given) == len(fitted) and given.nlevels == fitted.nlevels
         return alike and not are_equal(given, fitted) and bool(given.isin(fitted).any())
 
-    def _paired(self, X: Array, y: Array | None, groups: Array | None, axis: int, lag: int) -> Array:
-        lag, values, output = checks.whole_number("lag", lag, 0), self.tensors, self.setup.output.beside(X, y)
-        table = self._table(X, y, groups, axis)
+    def _evaluator(self, table: prediction.Table, groups: Array | None, lag: int) -> prediction.Evaluate:
+        lag, values = checks.whole_number("lag", lag, 0), self.tensors
         if self._has_moved(table.labels):
             raise _moved_rows("The index of the input")
-        shape = shapes.broadcast(table.x.shape[:-1], () if y is None else table.y.shape, self.shape)
+        shape = shapes.broadcast(table.x.shape[:-1], () if table.y is None else table.y.shape, self.shape)
         if shape is None or table.x.shape[-2] != self.shape[-1]:
             raise ValueError(
                 f"X of shape {tuple(table.x.shape)} does not match the rolling fit's rows, {self.shape}. "
@@ -184,10 +196,15 @@ class RollingFit(Fit):
             owners = owners.gather(-1, sources.expand(self.shape)).masked_fill_(~found, -1)
         if groups is not None:
             owners.masked_fill_(~self._labelled(groups), -1)
-        fits = Predictors(values.params, values.status, owners.expand(shape).contiguous())
-        with torch.no_grad():
-            result = prediction.evaluated(table, fits, values.origin, output.dtype)
-        return output.convert(prediction.laid_out(result, table))
+        owners = owners.expand(shape).contiguous()
+
+        @torch.no_grad()
+        def evaluate(own: Values, dtype: torch.dtype) -> Tensor:
+            return prediction.evaluated(
+                table, Predictors(own.params, own.status, owners), own.origin, dtype, own.levels
+            )
+
+        return evaluate
 
     def _labelled(self, groups: Array) -> Tensor:
         """Which rows have a known label. A known label that is not the row's own is an error."""

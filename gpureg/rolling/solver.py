@@ -9,8 +9,10 @@ from torch import Tensor
 from ..core import checks
 from ..core.chunks import map_rows
 from ..core.records import mapped, moved
+from ..core.sorting import dense_order, sorted_by, with_order
 from ..inputs.origins import for_each_row
 from ..inputs.problems import Problems, problems_of
+from ..inputs.row_labels import Order, order_of
 from ..inputs.spec import Inputs, Spec
 from ..kernels.records import Rule, Solution, allocate
 from ..kernels.rows import Rows
@@ -18,7 +20,6 @@ from ..kernels.rules import Status
 from ..kernels.windows import ENDLESS, Extras, Window
 from ..results.fit import setup_of
 from ..results.values import Windows, values_of
-from . import ordering
 from .durations import Duration, duration_of, ticks_of
 from .result import RollingFit, places_of
 from .runs import Timeline, row_bytes, window_of
@@ -55,11 +56,11 @@ class Sliding(NamedTuple):
                 f"{MAX_ROLLING_FEATURES}. If its last axis holds the rows of one feature, pass X[..., None]."
             )
         if inputs.order is not None:
-            order = ordering.order_of(inputs.order, rows, spec.axis)
+            order = order_of(inputs.order, rows, spec.axis)
             if rows.starts is None:
-                index = ordering.dense_order(order.ranks)
+                index = dense_order(order.ranks)
             else:
-                problems = problems._replace(rows=(rows := ordering.grouped_order(order.ranks, rows)))
+                problems = problems._replace(rows=(rows := sorted_by(rows, order.ranks)))
             if self.is_dated:
                 timeline, tick = self._timeline(order, rows.index if index is None else index)
                 if index is None and order.ranks.ndim > 1:  # series with times of their own are listed
@@ -75,7 +76,7 @@ class Sliding(NamedTuple):
             sizes = window_of(length, rate, warm_up, rows, problems.device)
             return _fit_of(problems, index, *_fit_series(problems, index, timeline, rule, sizes))
 
-    def _timeline(self, order: ordering.Order, index: Tensor | None) -> tuple[Timeline, int]:
+    def _timeline(self, order: Order, index: Tensor | None) -> tuple[Timeline, int]:
         """That of all the series, and the nanoseconds in a tick. `index` is the row at each position."""
         (ticks, tick), ranks = ticks_of(order.grouping.labels), order.distinct_ranks()
         window = None
@@ -127,7 +128,7 @@ def _timeline_of(timeline: Timeline, rows: Rows, items: slice) -> Timeline:
 def _fit_series(
     problems: Problems, index: Tensor | None, timeline: Timeline | None, rule: Rule, window: Window
 ) -> tuple[Solution, Extras]:
-    """`index` is the order of dense rows, from `ordering.dense_order`."""
+    """`index` is the order of dense rows, from `dense_order`."""
     rows, (solution, extras) = problems.rows, _empty(problems.rows, rule, window.rate > 0)
     if index is not None and index.ndim > 1:
         index = index.expand(rows.y.shape).reshape(rows.n_items, rows.longest)
@@ -136,7 +137,7 @@ def _fit_series(
 
     def job(part: Rows, items: slice, outputs: list[Tensor]) -> None:
         if index is not None:
-            part = ordering.with_order(part, (index if index.ndim == 1 else index[items]).to(part.device))
+            part = with_order(part, (index if index.ndim == 1 else index[items]).to(part.device))
         own = iter(outputs)
         records = mapped(lambda _: next(own), solution), mapped(lambda _: next(own), extras)
         times = None if timeline is None else moved(_timeline_of(timeline, rows, items), part.device)

@@ -69,6 +69,8 @@ def _t_tests(
             gather(pointer(given.residual_norm, 0.0), item, step, zero),
         )
         tail_freedom = zero + NORMAL if given.ratio else freedom
+        if given.n_clusters:
+            tail_freedom = gather(pointer(given.n_clusters, 0), item, step, zero) - 1.0
         gammas = STUDENT.gamma_ratio(tail_freedom) if out.pvalue or out.log_pvalue else zero
         for k in range(p):
             place, apart = item * p + k, step * p
@@ -92,7 +94,7 @@ def _t_tests(
 
 
 def t_tests(given: Estimated, out: Tests) -> None:
-    """Fill the fields that `out` has. Tests use the normal distribution if the covariance is robust."""
+    """Fill the fields that `out` has. Robust errors without clusters take the normal distribution."""
     (n_items, p), narrow = given.params.shape, out.tvalue if out.stderr is None else out.stderr
     counts_rows, is_wide = given.count.dtype == torch.int64, narrow is None or narrow.dtype == torch.float64
     operands = p, addresses(given), counts_rows, addresses(out), is_wide

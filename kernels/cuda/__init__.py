@@ -14,7 +14,7 @@ from .project import project, projected_gram
 from .refine import refine
 from .residuals import residuals
 from .rolling import join, longest_run, roll, rotate_items, summarise
-from .sandwich import sandwich, takes_sandwich
+from .sandwich import SUMS_CLUSTERS_IN_ORDER, sandwich, takes_sandwich
 from .scan import direct_rows, run_within, scan, takes_scan
 from .sgd import sgd
 from .solve import ABSENT, prepared, solve
@@ -27,6 +27,7 @@ NAME = "triton"
 __all__ = [
     "ABSENT",
     "NAME",
+    "SUMS_CLUSTERS_IN_ORDER",
     "cross",
     "descend",
     "direct_rows",

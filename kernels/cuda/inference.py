@@ -32,6 +32,8 @@ def _t_tests(given: Estimated, out: Tests, n_values: tl.tensor, p: tl.tensor, TH
     ratio, tail_freedom = zero + 1.0, freedom
     if given.ratio is not None:
         ratio, tail_freedom = tl.load(given.ratio + place * p + place % p), zero + _NORMAL
+    if given.n_clusters is not None:
+        tail_freedom = tl.load(given.n_clusters + item).to(tl.float64) - 1.0
     error = INFERENCE.standard_error(
         estimate, unit_error, ratio, tl.load(given.residual_norm + item), freedom
     )
@@ -49,7 +51,7 @@ def _t_tests(given: Estimated, out: Tests, n_values: tl.tensor, p: tl.tensor, TH
 
 
 def t_tests(given: Estimated, out: Tests) -> None:
-    """Fill the fields that `out` has. Tests use the normal distribution if the covariance is robust."""
+    """Fill the fields that `out` has. Robust errors without clusters take the normal distribution."""
     n_values, p = given.params.numel(), given.params.shape[1]
     n_programs = plan.ceil_div(n_values, _THREADS)
     launch(_t_tests, n_programs, given.params.device, given, out, n_values, p, _THREADS, warps=4, roomy=True)

@@ -9,9 +9,10 @@ from ..rows import Rows
 from . import plan
 from .lanes import lane_items, lane_sum, store_run
 from .launch import WARP, gpu_of, launch
-from .reader import Reader, locate, read_columns, reader_of
+from .reader import Reader, fetch_target, locate, read_columns, reader_of, row_at
 from .rules import INFERENCE, RANK
 
+SUMS_CLUSTERS_IN_ORDER = True
 _WIDEST_HELD = tl.constexpr(6)  # parameters; a larger fit leaves no registers, and is read again for each row
 _LONGEST_SERIAL = 4096  # rows for one thread, unless there are items enough to fill the GPU
 
@@ -111,6 +112,7 @@ def _fit_of(
 @triton.jit(do_not_specialize=["n_items", "power", "lags", "ring_rows"])
 def _sandwich(
     reader: Reader,
+    labels: Reader,
     solution: Solution,
     out: tl.tensor,
     ring: tl.tensor,
@@ -123,7 +125,10 @@ def _sandwich(
     P: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """With lags, one thread takes an item, and keeps its last scores in `ring`, (programs, rows, P, 32)."""
+    """With lags, one thread takes an item, and keeps its last scores in `ring`, (programs, rows, P, 32).
+
+    So it does with `labels`, whose y holds each row's cluster. A cluster's rows must follow each other.
+    """
     for group in range(tl.program_id(0), tl.cdiv(n_items, 32 // LANES), tl.num_programs(0)):
         item, lane = lane_items(tl.cast(group, tl.int64), LANES, 32)
         span, fit = (
@@ -137,7 +142,8 @@ def _sandwich(
         for i in tl.static_range(P):
             gram += ((zero,) * (i + 1),)
         windows, slot, is_full = (zero,) * P, length * 0, length < 0
-        for step in range(0, tl.max(length + own_lags), LANES):
+        cluster, n_clusters = zero - 1.0, length * 0
+        for step in range(0, tl.max(length + own_lags) + (labels is not None), LANES):
             t = step + lane
             values, weight, used, _ = read_columns(reader, span, span.start + t, t < length, D)
             terms = _scores(fit, values, weight, used, power)
@@ -159,6 +165,19 @@ def _sandwich(
                     terms += (tl.where(used, windows[k], 0.0),)
                 slot += used.to(tl.int32)
                 is_full, slot = is_full | (slot > own_lags), tl.where(slot > own_lags, 0, slot)
+            if labels is not None:  # a cluster's sum counts once the next begins, or the rows end
+                row = row_at(labels, span.start + t, used)
+                label = fetch_target(labels, locate(labels, item, item < n_items), row, used)[0]
+                begins = used & (label != cluster)
+                ends, cluster, n_clusters = (
+                    begins | (t == length),
+                    tl.where(used, label, cluster),
+                    n_clusters + begins.to(tl.int32),
+                )
+                so_far, scores, windows, terms = windows, terms, (), ()
+                for k in tl.static_range(P):
+                    terms += (tl.where(ends, so_far[k], 0.0),)
+                    windows += (tl.where(ends, 0.0, so_far[k]) + scores[k],)
             updated: tl.tuple = ()
             for i in tl.static_range(P):
                 entries: tl.tuple = ()
@@ -166,13 +185,14 @@ def _sandwich(
                     entries += (gram[i][j] + terms[i] * terms[j],)
                 updated += (entries,)
             gram = updated
-        _store_ratio(
-            out + item * (P * P),
-            gram,
-            1.0 / (tl.cast(lags, tl.float64) + 1.0),
-            (item < n_items) & (lane == 0),
-            LANES,
-        )
+        share, live = 1.0 / (tl.cast(lags, tl.float64) + 1.0), item < n_items
+        if labels is not None:
+            n_obs, rank = tl.load(solution.n_obs + item, mask=live), tl.load(solution.rank + item, mask=live)
+            share = INFERENCE.cluster_factor(
+                n_clusters.to(tl.float64), n_obs.to(tl.float64), rank.to(tl.float64)
+            )
+            tl.store(solution.n_clusters + item, n_clusters, mask=live)
+        _store_ratio(out + item * (P * P), gram, share, live & (lane == 0), LANES)
 
 
 @triton.jit
@@ -197,16 +217,20 @@ def _ring_rows(rows: Rows, kind: Sandwich) -> int:
 
 
 def takes_sandwich(rows: Rows, kind: Sandwich) -> bool:
-    """Whether `sandwich` suits these rows. With lags, that is however long they are."""
+    """Whether `sandwich` suits these rows. With lags or clusters, that is however long they are."""
     if rows.n_features > plan.WIDEST_NARROW:
         return False
     shape = plan.shape_of(rows)
     is_even = rows.longest <= max(_LONGEST_SERIAL, shape.n_items * shape.typical // _LONGEST_SERIAL)
-    return not kind.lags or (is_even and _ring_rows(rows, kind) <= _LONGEST_SERIAL)
+    return not (kind.lags or kind.clustered) or (is_even and _ring_rows(rows, kind) <= _LONGEST_SERIAL)
 
 
 def sandwich(rows: Rows, solution: Solution, kind: Sandwich) -> Tensor:
-    """(items, p, p): each entry of the covariance over its two classical errors. It adds up over rows."""
+    """(items, p, p): each entry of the covariance over its two classical errors.
+
+    Without lags or clusters, it adds up over rows. Clusters are the first of `rows.labels`, and are counted
+    in `solution.n_clusters`.
+    """
     device, shape, p = rows.device, plan.shape_of(rows), solution.params.shape[1]
     out, ring, ring_rows = allocate((shape.n_items, p, p), device), None, _ring_rows(rows, kind)
     if not out.numel():
@@ -216,6 +240,10 @@ def sandwich(rows: Rows, solution: Solution, kind: Sandwich) -> Tensor:
         most = min(plan.resident_warps(gpu_of(device)), plan.SCRATCH_BYTES // (8 * WARP * p * ring_rows))
         n_programs, lanes = min(plan.ceil_div(shape.n_items, WARP), most), 1
         ring = allocate((n_programs, ring_rows, p, WARP), device)
+    labels = None
+    if kind.clustered and rows.labels is not None:
+        labels = reader_of(rows._replace(y=rows.labels[..., 0], weights=None))
+        n_programs, lanes = plan.ceil_div(shape.n_items, WARP), 1
     numbers = (
         shape.n_items,
         kind.power,
@@ -226,5 +254,5 @@ def sandwich(rows: Rows, solution: Solution, kind: Sandwich) -> Tensor:
         p,
         lanes,
     )
-    launch(_sandwich, n_programs, device, reader_of(rows), solution, out, ring, *numbers, roomy=True)
+    launch(_sandwich, n_programs, device, reader_of(rows), labels, solution, out, ring, *numbers, roomy=True)
     return out

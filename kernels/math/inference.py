@@ -3,15 +3,17 @@
 from ..rules import FULL_LEVERAGE
 from .primitives import Real, or_nan, sqrt, where
 
+_ROUNDED_RATIO = 2.0**-40
+
 
 def residual_freedom(count: Real, rank: Real) -> Real:
     return or_nan(count > rank, count - rank)
 
 
 def standard_error(estimate: Real, unit_error: Real, ratio: Real, residual_norm: Real, freedom: Real) -> Real:
-    """`ratio` is the robust variance over the classical one."""
+    """`ratio` is the robust variance over the classical one. A two-way one may be truly negative."""
     error = unit_error * (residual_norm / sqrt(freedom)) * sqrt(where(ratio < 0.0, 0.0, ratio))
-    return or_nan(estimate == estimate, error)
+    return or_nan((estimate == estimate) & (ratio > -_ROUNDED_RATIO), error)
 
 
 def t_value(estimate: Real, error: Real, unit_error: Real, rounding: Real, freedom: Real) -> Real:
@@ -28,3 +30,8 @@ def residual_unit(residual_norm: Real, divisor: Real) -> Real:
 def leverage_discount(leverage: Real) -> Real:
     """It divides HC3's residuals, and its root HC2's (MacKinnon and White, 1985)."""
     return or_nan(leverage < FULL_LEVERAGE, 1.0 - leverage)
+
+
+def cluster_factor(n_clusters: Real, n_obs: Real, rank: Real) -> Real:
+    """The small-sample correction of Stata and statsmodels."""
+    return or_nan(n_clusters > 1.0, n_clusters / (n_clusters - 1.0) * ((n_obs - 1.0) / (n_obs - rank)))

@@ -34,6 +34,14 @@ def examples():
         "rolling": gpureg.fit_frame(frame, **model, method="rolling", window=4),
         "polars": gpureg.fit_frame(pl.DataFrame(TABLE), **model),
         "arrow": gpureg.fit_frame(pa.table(TABLE), **model),
+        "formula": gpureg.fit_frame(
+            frame.assign(z=y, day=frame.index, kind=list("uvuvuuuu")),
+            "y + log(z) ~ center(x) + kind + I(day > 9)",
+            by="shop",
+            time_unit="D",
+            cov="cluster",
+            clusters="x",
+        ),
         "moments": gpureg.Moments.of(x, y, groups=shops),
     }
 
