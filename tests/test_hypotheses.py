@@ -229,3 +229,20 @@ def test_bad_calls(call, message):
         call(fit_frame(grunfeld(), y="invest", x=X_NAMES, by="firm", cov="classical"))
     with pytest.raises(ValueError, match=r"cov=|must be"):
         call(fit_frame(grunfeld(), y="invest", x=X_NAMES, by="firm"))
+
+
+@pytest.mark.parametrize("cov", ["classical", "HC1"])
+@pytest.mark.parametrize("offset", [1e4, 1e6, 1e7, 1e8, 1.7e9])
+def test_a_variance_that_cancels_is_nan_and_never_wrong(rng, cov, offset):
+    x, y = rng.normal(size=(2, 30, 120))
+
+    def widths(shift):
+        result = fit(x[..., None] + shift, y, cov=cov)
+        mean, _, high = result.predict_interval([shift + 1], kind="confidence")
+        row = [1, shift + 1]
+        return np.array([(high - mean)[:, 0], result.t_test(row).stderr, result.f_test([row]).fvalue])
+
+    far, near = widths(offset), widths(0.0)
+    known = ~np.isnan(far)
+    assert_allclose(far[known], near[known], 1e-3)
+    assert known.all() or (cov == "HC1" and offset > 1e4)

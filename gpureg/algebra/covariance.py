@@ -28,6 +28,8 @@ _PRIMITIVES = {
 }
 # The kernels' rules, for tensors.
 RULES = binder(lambda rule: rule, lambda constant: constant, _PRIMITIVES)(inference)
+# The robust variance of a sum of parameters is mere rounding below this share of its terms' variances.
+LEAST_ROBUST_SHARE = 2.0**-40
 
 
 def _bartlett_sum(blocks: Iterator[tuple[Tensor, Tensor]], lags: int) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..algebra.covariance import transformed
+from ..algebra.covariance import LEAST_ROBUST_SHARE, transformed
 from ..algebra.whitening import column_norms
 from ..core.arrays import Array, as_tensor
 from ..inputs import shapes
@@ -18,7 +18,7 @@ from ..kernels.records import Estimated
 from . import inference
 
 # A restriction whose variance the others explain but for this share cannot be tested beside them.
-_LEAST_CLASSICAL_SHARE, _LEAST_ROBUST_SHARE = 2.0**-92, 2.0**-40
+_LEAST_CLASSICAL_SHARE = 2.0**-92
 
 
 class TTest(NamedTuple):
@@ -95,6 +95,17 @@ def _estimates(params: Tensor, change: Tensor) -> Tensor:
     return (params @ change.mT).masked_fill_(involves > 0, math.nan)[..., 0, :]
 
 
+def _least_ratios(given: Estimated, change: Tensor, moved: Tensor) -> Tensor:
+    """(..., q): the least robust variances of `change @ params` that are more than rounding.
+
+    They are in units of the classical ones, whose root is `moved`.
+    """
+    assert given.ratio is not None
+    errors = column_norms(given.root) * given.ratio.diagonal(0, -2, -1).abs().sqrt()
+    terms = change * errors.nan_to_num(0.0)[..., None, :] / column_norms(moved)[..., None]
+    return terms.square_().sum(-1) * LEAST_ROBUST_SHARE
+
+
 def t_test(given: Estimated, contrast: Tensor, value: Any) -> list[Tensor]:
     """The fields of `TTest`, in float64."""
     batch = shapes.broadcast(contrast.shape[:-1], given.rank.shape)
@@ -105,6 +116,8 @@ def t_test(given: Estimated, contrast: Tensor, value: Any) -> list[Tensor]:
         )
     change = contrast[..., None, :]
     estimate, (moved, ratio) = _estimates(given.params, change), transformed(given.root, given.ratio, change)
+    if ratio is not None:
+        ratio = ratio.masked_fill(ratio < _least_ratios(given, change, moved)[..., None], math.nan)
     excess = estimate - _value_of(value, batch, contrast.device)[..., None]
     rest: Any = (None if field is None else field.expand(batch) for field in given[3:])
     tested = Estimated(excess, column_norms(moved)[..., None], ratio, *rest)
@@ -146,9 +159,11 @@ def _wald(given: Estimated, matrix: Tensor, excess: Tensor) -> Tensor:
         right = given.ratio.nan_to_num(0.0) @ left
     # (q, p, ...), so that each step is a few long passes
     left, right = (side.movedim((-1, -2), (0, 1)).contiguous() for side in (left, right))
-    least = (left * right).sum(1).abs_() * (
-        _LEAST_CLASSICAL_SHARE if given.ratio is None else _LEAST_ROBUST_SHARE
-    )
+    if given.ratio is None:
+        least = (left * right).sum(1) * _LEAST_CLASSICAL_SHARE
+    else:
+        least = _least_ratios(given, matrix, moved).movedim(-1, 0)
+        least = least.maximum((left * right).sum(1).abs_() * LEAST_ROBUST_SHARE)
     excess, total = (excess / norms[..., 0, :]).movedim(-1, 0).contiguous(), torch.zeros_like(least[0])
     for k in range(len(matrix)):
         products = (left[k] * right[k:]).sum(1)
