@@ -137,6 +137,8 @@ def test_dates_and_several_targets(df):
         ("x + a", "must have one ~"),
         ("y ~ (x", "cannot be read"),
         ("y:x ~ a", "must be numbers"),
+        ("y ~ I(x & n)", "booleans or whole numbers"),
+        ("y ~ I(~n)", "takes booleans"),
         ("y ~ C(a, Nested)", "no contrast"),
     ],
 )
@@ -150,3 +152,22 @@ def test_a_formula_stands_alone(df):
         fit_frame(df, "y ~ x", x="n")
     with pytest.raises(ValueError, match="intercept= contradicts the formula"):
         fit_frame(df, "y ~ x", intercept=False)
+
+
+@pytest.mark.parametrize("convert", [pd.DataFrame, pl.from_pandas, pa.table])
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        (f"I(id - {2**60})", "n"),
+        (f"I(id == {2**60 + 1})", "I(n == 1)"),
+        ("C(id % 2) + I(id // 2 % 2)", "I(n % 2) + I(n > 1)"),
+        ("I((id * id) / 2 ** 120 * x)", "x"),
+        ("I(n & 2) + I(n | 2)", "I(2 * (n > 1)) + I(2 + n % 2)"),
+        ("I(~odd & (x > 5))", "I((1 - n % 2) * (x > 5))"),
+        ("C(np.where(x > 5, 'high', 'low'))", "I(x <= 5)"),
+    ],
+)
+def test_integers_and_bits_are_exact(df, convert, written, meant):
+    df = df.assign(id=(df.n + 2**60).astype("Int64").mask(df.index == 7), odd=df.n % 2 == 1)
+    df.loc[7, "y"] = np.nan
+    assert_allclose(fit_frame(convert(df), f"y ~ {written}").params, fit_frame(df, f"y ~ {meant}").params)

@@ -7,27 +7,64 @@ understood, and each of those gives a row a value that no other row of new data 
 import ast
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..core.extras import require
 
+_LARGEST_EXACT = 9e18  # safely within int64
+
+
+def _numbers(value: Any) -> np.ndarray:
+    return np.asarray(value, np.float64)
+
+
+def _on_floats(function: Callable[..., Any], *values: Any) -> Any:
+    return function(*map(_numbers, values))
+
+
+def _on_integers(function: Callable[..., Any], *values: Any) -> Any:
+    """Integers keep their digits, unless the result overflows or is undefined."""
+    rough = _on_floats(function, *values)
+    are_whole = all(np.asarray(value).dtype.kind == "i" for value in values)
+    return function(*values) if are_whole and (abs(rough) < _LARGEST_EXACT).all() else rough
+
+
+def _bits(value: Any) -> np.ndarray:
+    if np.asarray(value).dtype.kind in "bi":
+        return value
+    numbers = _numbers(value)
+    if (numbers != (whole := numbers.astype(np.int64))).any():
+        raise ValueError("& and | take booleans or whole numbers. Put each comparison in brackets.")
+    return whole
+
+
+def _negated(value: Any) -> np.ndarray:
+    if not np.isin(numbers := _numbers(value), (0, 1)).all():
+        raise ValueError("~ takes booleans. Put the comparison in brackets.")
+    return numbers == 0
+
+
+def _where(condition: Any, *values: Any) -> np.ndarray:
+    is_text = any(np.asarray(value).dtype.kind == "U" for value in values)
+    return np.where(_numbers(condition), *(values if is_text else map(_numbers, values)))
+
+
 _OPERATORS: dict[type, Any] = {
-    ast.Add: np.add,
-    ast.Sub: np.subtract,
-    ast.Mult: np.multiply,
-    ast.Div: np.divide,
-    ast.FloorDiv: np.floor_divide,
-    ast.Mod: np.mod,
-    ast.Pow: np.power,
-    ast.USub: np.negative,
-    ast.UAdd: np.positive,
-    ast.BitAnd: np.logical_and,
-    ast.BitOr: np.logical_or,
-    ast.Invert: np.logical_not,
-}
-_COMPARISONS: dict[type, Any] = {
+    ast.Add: partial(_on_integers, np.add),
+    ast.Sub: partial(_on_integers, np.subtract),
+    ast.Mult: partial(_on_integers, np.multiply),
+    ast.Div: partial(_on_floats, np.divide),
+    ast.FloorDiv: partial(_on_integers, np.floor_divide),
+    ast.Mod: partial(_on_integers, np.mod),
+    ast.Pow: partial(_on_floats, np.power),
+    ast.USub: partial(_on_integers, np.negative),
+    ast.UAdd: partial(_on_integers, np.positive),
+    ast.BitAnd: lambda left, right: _bits(left) & _bits(right),
+    ast.BitOr: lambda left, right: _bits(left) | _bits(right),
+    ast.Invert: _negated,
     ast.Eq: np.equal,
     ast.NotEq: np.not_equal,
     ast.Lt: np.less,
@@ -69,10 +106,6 @@ def columns_in(node: ast.AST) -> Iterator[str]:
             yield from columns_in(operand)
 
 
-def _numbers(value: Any) -> np.ndarray:
-    return np.asarray(value, np.float64)
-
-
 def _step(node: ast.AST) -> tuple[Callable[..., Any], list[ast.expr]]:
     """What makes a node's value from the state and its operands' values; and those operands."""
     match node:
@@ -81,17 +114,18 @@ def _step(node: ast.AST) -> tuple[Callable[..., Any], list[ast.expr]]:
         case ast.Attribute() if ast.unparse(node) in _CONSTANTS:
             return lambda _: _CONSTANTS[ast.unparse(node)], []
         case ast.UnaryOp(sign, operand) if type(sign) in _OPERATORS:
-            return lambda _, value: _OPERATORS[type(sign)](_numbers(value)), [operand]
-        case ast.BinOp(left, sign, right) if type(sign) in _OPERATORS:
-            return lambda _, *values: _OPERATORS[type(sign)](*map(_numbers, values)), [left, right]
-        case ast.Compare(left, [relation], [right]) if type(relation) in _COMPARISONS:
-            return lambda _, *values: _COMPARISONS[type(relation)](*values), [left, right]
+            return lambda _, value: _OPERATORS[type(sign)](value), [operand]
+        case ast.BinOp(left, between, right) | ast.Compare(left, [between], [right]) if (
+            type(between) in _OPERATORS
+        ):
+            return lambda _, *values: _OPERATORS[type(between)](*values), [left, right]
         case ast.Call(ast.Name("I"), [operand], []):
             return lambda _, value: value, [operand]
         case ast.Call(ast.Name(name) | ast.Attribute(ast.Name("np" | "numpy"), name), operands, []) if (
             _ARITIES.get(name) == len(operands)
         ):
-            return lambda _, *values: getattr(np, name)(*map(_numbers, values)), operands
+            function = _where if name == "where" else partial(_on_floats, getattr(np, name))
+            return lambda _, *values: function(*values), operands
         case ast.Call(ast.Name(name), [operand, *_]) if name in _LEARNING:
             arguments, options = literal_arguments(node, skip=1)
 

@@ -122,8 +122,11 @@ class Variables:
         return np.isnan(filled(values) if kind == NUMBERS else values)
 
     def operand(self, name: str, rows: np.ndarray | slice) -> np.ndarray:
-        """Some rows that are not missing, as an expression takes them: float64, or Python's objects."""
-        if self.kind(name) != CATEGORIES:
-            return np.asarray(filled(self.numbers(name))[rows], np.float64)
-        coded = self.coded(name)
-        return objects(coded.labels)[coded.codes[rows] - coded.base]
+        """Some rows that are not missing, as an expression takes them: bool, int64, float64 or objects."""
+        if self.kind(name) == CATEGORIES:
+            coded = self.coded(name)
+            return objects(coded.labels)[coded.codes[rows] - coded.base]
+        values = np.asarray(self.numbers(name))[rows]
+        if values.dtype.kind in "iu" and int(values.max(initial=0)) < 2**63:
+            return values.astype(np.int64, copy=False)
+        return values if values.dtype == bool else np.asarray(values, np.float64)
