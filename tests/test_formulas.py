@@ -139,6 +139,9 @@ def test_dates_and_several_targets(df):
         ("y:x ~ a", "must be numbers"),
         ("y ~ I(x & n)", "booleans or whole numbers"),
         ("y ~ I(~n)", "takes booleans"),
+        ("y ~ C(a, levels=['u', 'u', 'v'])", "each level once"),
+        ("y ~ C(a, levels=3)", "must be a list"),
+        ("y ~ C(poly(x, 2))", "C takes one"),
         ("y ~ C(a, Nested)", "no contrast"),
     ],
 )
@@ -171,3 +174,11 @@ def test_integers_and_bits_are_exact(df, convert, written, meant):
     df = df.assign(id=(df.n + 2**60).astype("Int64").mask(df.index == 7), odd=df.n % 2 == 1)
     df.loc[7, "y"] = np.nan
     assert_allclose(fit_frame(convert(df), f"y ~ {written}").params, fit_frame(df, f"y ~ {meant}").params)
+
+
+def test_a_row_beyond_a_spline_is_nan(df):
+    df.loc[0, ["x", "y"]] = 20, np.nan
+    result = fit_frame(df, "y ~ bs(x, df=4)")
+    assert_allclose(result.predict(df), [np.nan, *result.predict(df[1:])])
+    assert result.predict(df[:1]).isna().all() and result.predict(df[1:]).notna().all()
+    assert fit_frame(df, "y ~ bs(x, df=4, extrapolation='clip')").predict(df).notna().all()

@@ -114,7 +114,9 @@ def labels_of(
     if factor.expression is None:
         return variables.coded(factor.column)
     rows = complete_rows(variables, [factor]) if rows is None else rows
-    coded = with_gaps(encode(np.broadcast_to(_evaluated(factor, variables, rows, state), rows.sum())), rows)
+    if isinstance(values := _evaluated(factor, variables, rows, state), dict):
+        raise ValueError(f"The formula's {factor.name!r} has {len(values)} columns. C takes one.")
+    coded = with_gaps(encode(np.broadcast_to(values, rows.sum())), rows)
     is_whole = coded.labels.dtype.kind == "f" and all(label.is_integer() for label in coded.labels.tolist())
     return coded._replace(labels=np.array(list(map(int, coded.labels.tolist())))) if is_whole else coded
 

@@ -158,6 +158,12 @@ def _transformed(
     as_columns, finite = require("formulaic.utils.cast", "formula").as_columns, np.isfinite(values)
     if not (finite.any() or state):
         raise ValueError(f"{name}() in the formula has no complete row to learn from.")
+    if name == "bs" and state and len(arguments) < 7 and "extrapolation" not in options:
+        # One new row beyond the knots must not cost all the others their predictions.
+        values = np.where(
+            finite & (values != values.clip(state["lower_bound"], state["upper_bound"])), np.nan, values
+        )
+        finite = np.isfinite(values)
     # With no rows, splines would not tell their columns.
     own = values[finite] if finite.any() else np.array([state.get("lower_bound", 0.0)])
     result = as_columns(transform(own, *arguments, **options, _state=state))

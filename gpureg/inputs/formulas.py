@@ -66,6 +66,9 @@ def _given(parsed: Any) -> Given:
     levels = None
     if "levels" in named:
         (levels,), _ = expressions.literal_arguments(ast.Call(ast.Name("levels"), [named["levels"]], []))
+        is_listed = isinstance(levels, list | tuple) and all(map(np.isscalar, levels))
+        if not is_listed or not 0 < len(levels) == len(set(levels)):
+            raise ValueError(f"The levels of {name!r} must be a list that has each level once.")
     contrast = functools.partial(_coding, _contrasts(named.get("contrasts")))
     return Given(_factor(name, node), "is_categorical" in named, levels, contrast)
 
