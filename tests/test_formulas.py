@@ -182,3 +182,9 @@ def test_a_row_beyond_a_spline_is_nan(df):
     assert_allclose(result.predict(df), [np.nan, *result.predict(df[1:])])
     assert result.predict(df[:1]).isna().all() and result.predict(df[1:]).notna().all()
     assert fit_frame(df, "y ~ bs(x, df=4, extrapolation='clip')").predict(df).notna().all()
+
+
+@pytest.mark.parametrize("convert", [pd.DataFrame, pl.from_pandas, pa.table])
+def test_levels_that_are_times_are_named_in_their_zone(df, convert):
+    df["day"] = pd.Timestamp("2020-01-01", tz="Asia/Tokyo") + pd.to_timedelta(df.shop, "D")
+    assert fit_frame(convert(df), "y ~ C(day)").param_names[1] == "C(day)[T.2020-01-02 00:00:00+09:00]"

@@ -1,5 +1,6 @@
 """`Terms`, a model as the user wrote it, and the `Design` that it takes on a frame's rows."""
 
+import datetime
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -85,10 +86,21 @@ def _check_width(width: int, what: str) -> None:
         )
 
 
+def _as_written(factor: Factor) -> list[Any]:
+    """The levels as the column shows them: times, which are kept in UTC, in their own zone."""
+    assert factor.levels is not None
+    levels, zone = objects(factor.levels).tolist(), factor.keys[0].zone if factor.keys else None
+    return [
+        level.replace(tzinfo=datetime.UTC).astimezone(zone)
+        if zone and isinstance(level, datetime.datetime) and level.tzinfo is None
+        else level
+        for level in levels
+    ]
+
+
 def _coded(given: Given, factor: Factor, kinds: set[bool]) -> tuple[Factor, dict[bool, dict[int, str]]]:
     """With its coding; and the numbers and names of its columns, when it is reduced and when it is not."""
-    assert factor.levels is not None
-    levels, blocks, columns, first = objects(factor.levels).tolist(), [], {}, 0
+    levels, blocks, columns, first = _as_written(factor), [], {}, 0
     _check_width(len(levels) - 1, f"The levels of {factor.name!r}")
     for reduced in sorted(kinds):
         block, names = given.contrast(factor.name, levels, reduced) if levels else (np.empty((0, 0)), [])
