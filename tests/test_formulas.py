@@ -188,3 +188,10 @@ def test_a_row_beyond_a_spline_is_nan(df):
 def test_levels_that_are_times_are_named_in_their_zone(df, convert):
     df["day"] = pd.Timestamp("2020-01-01", tz="Asia/Tokyo") + pd.to_timedelta(df.shop, "D")
     assert fit_frame(convert(df), "y ~ C(day)").param_names[1] == "C(day)[T.2020-01-02 00:00:00+09:00]"
+
+
+def test_crossing_with_categories_keeps_float32(df):
+    df = df.astype({"x": "float32", "y": "float32"}).assign(z=lambda own: own.x * 1.7 + 3)
+    result = fit_frame(df, "y ~ a * C(shop) + a:x + a:z")
+    assert result.params.dtype == np.float32 and np.isnan(result.params[-3:]).all()
+    assert_allclose(result.params[:-3], fit_frame(df, "y ~ a * C(shop) + a:x").params, 1e-5)

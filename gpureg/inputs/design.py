@@ -126,6 +126,18 @@ def codes_of(factor: Factor, labels: Coded) -> np.ndarray:
     return match_groups(factor.levels, factor.keys, labels, f"column {factor.name!r}").numpy()
 
 
+def _product(parts: list[np.ndarray], codings: list[np.ndarray | None]) -> np.ndarray:
+    """Indicators leave a float32 column its type, and with it the precision that tells collinear columns."""
+    types = [
+        part.dtype
+        for part, coding in zip(parts, codings, strict=True)
+        if coding is None or coding.dtype != np.int8 or coding.min() < -1 or coding.max() > 1
+    ]
+    dtype: Any = np.int8 if not types else np.float32 if types == [np.float32] else np.float64
+    with np.errstate(all="ignore"):
+        return np.asarray(math.prod(map(filled, parts), start=dtype(1)), dtype)
+
+
 def feature_values(design: Design, values: Sequence[Any]) -> Iterator[np.ndarray]:
     """`values` has, for each factor, the list of its columns or else its codes. Code -1 gives any value."""
     for feature in design.features:
@@ -138,9 +150,7 @@ def feature_values(design: Design, values: Sequence[Any]) -> Iterator[np.ndarray
         if len(parts) == 1:
             yield parts[0]
         else:
-            with np.errstate(all="ignore"):
-                product = math.prod((filled(part) for part in parts), start=np.float64(1))
-            yield np.asarray(product, np.float64)
+            yield _product(parts, [design.factors[k].coding for k, _ in feature])
 
 
 def cells_of(design: Design, values: Sequence[Any]) -> np.ndarray:
