@@ -81,3 +81,11 @@ def test_the_cubes_of_a_rolling_fit(co2):
 def test_bad_calls(options, message):
     with pytest.raises(ValueError, match=message):
         fit_xarray(xr.DataArray(np.arange(5.0), {"t": np.arange(5)}), dim="t", **options)
+
+
+def test_a_wave_that_vanishes_at_every_row_is_dropped(rng):
+    time = xr.date_range("2000", periods=120, freq="MS", calendar="360_day")
+    y = xr.DataArray(rng.normal(size=120), {"time": time})
+    result = fit_xarray(y, dim="time", degree=0, harmonics=6, keep="fitted")
+    assert np.isnan(result.coef_sin6) and abs(result.coef_cos6) < 1
+    assert_allclose(result.fitted, np.tile(y.values.reshape(10, 12).mean(0), 10))

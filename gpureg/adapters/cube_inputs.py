@@ -51,8 +51,11 @@ def features_of(
         years, attrs = counted_in("Y", features | {None: coordinate}, y[dim])
         del attrs["time_unit"]
         for k in range(1, harmonics + 1):
-            angle = 2 * np.pi * (k * years[None] % 1)
-            seasons |= {f"sin{k}": np.sin(angle), f"cos{k}": np.cos(angle)}
+            turns = k * years[None]
+            for function in (np.sin, np.cos):
+                wave = function(2 * np.pi * (turns % 1))
+                # A wave that is zero at every row must not leave its rounding to be fitted.
+                seasons[f"{function.__name__}{k}"] = wave.where(~(abs(wave) < abs(turns) * 2.0**-46), 0.0)
     if not harmonics or any(map(is_time, features.values())):
         features, own = counted_in(time_unit, features, y[dim])
         attrs = own | attrs
