@@ -89,3 +89,9 @@ def test_a_wave_that_vanishes_at_every_row_is_dropped(rng):
     result = fit_xarray(y, dim="time", degree=0, harmonics=6, keep="fitted")
     assert np.isnan(result.coef_sin6) and abs(result.coef_cos6) < 1
     assert_allclose(result.fitted, np.tile(y.values.reshape(10, 12).mean(0), 10))
+
+
+def test_a_lazy_cube_takes_clusters_that_are_objects(rng):
+    y = xr.DataArray(rng.normal(size=(3, 40)), dims=["site", "t"])
+    options = {"dim": "t", "cov": "cluster", "clusters": np.array(["a", "b", "c", None] * 10)}
+    xr.testing.assert_allclose(fit_xarray(y.chunk(site=1), **options).compute(), fit_xarray(y, **options))

@@ -130,6 +130,8 @@ def _results(
 
 
 def _whole_along(array: Any, dim: Hashable) -> Any:
+    if array.dtype == object:  # whose size Dask cannot tell, so it would not choose chunks
+        return array.chunk({dim: -1} if dim in array.dims else {})
     if len(array.chunksizes.get(dim, ())) <= 1:
         return array
     return array.chunk(dict.fromkeys(array.dims, "auto") | {dim: -1})
