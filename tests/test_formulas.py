@@ -195,3 +195,9 @@ def test_crossing_with_categories_keeps_float32(df):
     result = fit_frame(df, "y ~ a * C(shop) + a:x + a:z")
     assert result.params.dtype == np.float32 and np.isnan(result.params[-3:]).all()
     assert_allclose(result.params[:-3], fit_frame(df, "y ~ a * C(shop) + a:x").params, 1e-5)
+
+
+def test_a_bare_column_never_skips_the_transforms(df):
+    with pytest.raises(TypeError, match="Pass a frame"):
+        fit_frame(df, "y ~ log(x)").predict(df.x)
+    assert_allclose(fit_frame(df, "y ~ x").predict(df.x), fit_frame(df, "y ~ x").predict(df))

@@ -166,6 +166,10 @@ class Fit(Estimates, PickledByValue):
             return frame_prediction.of_frame(self, parts, native(X), y, groups, of_arrays, spread is not None)
         if self.tensors.levels is not None:
             raise TypeError("This fit has categories, whose levels an array does not tell. Pass a frame.")
+        if source and any(factor.expression for factor in source.design.factors):
+            raise TypeError(
+                "This fit's formula transforms columns, which an array does not name. Pass a frame."
+            )
         return self._of_arrays(X, y, groups, axis, lag, spread)
 
     def _evaluator(self, table: prediction.Table, groups: Array | None, lag: int) -> prediction.Evaluate:
