@@ -201,3 +201,12 @@ def test_a_bare_column_never_skips_the_transforms(df):
     with pytest.raises(TypeError, match="Pass a frame"):
         fit_frame(df, "y ~ log(x)").predict(df.x)
     assert_allclose(fit_frame(df, "y ~ x").predict(df.x), fit_frame(df, "y ~ x").predict(df))
+
+
+def test_categories_with_clusters_for_each_target(df):
+    clusters = np.array([df.n, (df.index % 9).where(df.a != "u")])
+    result = fit_frame(df, "y + x ~ a", cov="cluster", clusters=clusters)
+    assert_allclose(result.stderr[0], fit_frame(df, "y ~ a", cov="cluster", clusters="n").stderr)
+    assert np.isnan(result.params[1]).all() and result.n_clusters.tolist() == [4, 9]
+    with pytest.raises(ValueError, match="For two ways, pass a tuple"):
+        fit_frame(df, "y ~ a", cov="cluster", clusters=[df.n, df.shop])

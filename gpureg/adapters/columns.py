@@ -11,9 +11,8 @@ from ..core.backends import CPU
 from ..core.columns import filled
 from ..inputs import design, frames
 from ..inputs.groups import group_rows
-from ..inputs.labels import encode_keys
 from ..inputs.numbers import Numbers, of_columns, read
-from ..inputs.row_labels import ways_of
+from ..inputs.row_labels import has_cluster, ways_of
 from ..inputs.terms import learn
 from ..inputs.variables import Variables
 from ..results.fit import Fit
@@ -68,7 +67,7 @@ class Arguments:
         if grouping is not None and grouping.index is not None:
             offered = np.bincount(grouping.index.numpy(), minlength=len(offered)) > 0
         masks = [] if options.get("weights") is None else [abs(_on_host(options["weights"], "weights")) > 0]
-        masks += [own.codes >= own.base for own in map(encode_keys, ways_of(options.get("clusters")))]
+        masks += map(has_cluster, ways_of(options.get("clusters")))
         if options.get("covariates") is not None:
             values = _on_host(options["covariates"], "covariates")
             masks.append(~np.isnan(values).any(tuple(range(1, values.ndim))))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core.arrays import Array, gives_tensors, refuse_lazy
+from ..core.backends import CPU
 from ..kernels.rows import Rows
 from . import shapes
 from .groups import Grouping, group_of_each_row, group_rows
@@ -24,8 +25,8 @@ class Order(NamedTuple):
         return torch.repeat_interleave(counts, output_size=self.ranks.numel())[self.ranks]
 
 
-def _flattened(labels: Array, name: str, rows: Rows, axis: int) -> tuple[Array, tuple[int, ...]]:
-    """As one column, and their shape, which must suit y."""
+def _shaped(labels: Array, name: str) -> tuple[Array, tuple[int, ...]]:
+    """As one column, and the shape that they had."""
     refuse_lazy(labels, name)
     is_flat_list = isinstance(labels, list | tuple) and not (labels and np.ndim(labels[0]))
     if is_flat_list:
@@ -33,15 +34,21 @@ def _flattened(labels: Array, name: str, rows: Rows, axis: int) -> tuple[Array, 
     elif not gives_tensors(labels) and len(getattr(labels, "shape", (0,) * hasattr(labels, "type"))) != 1:
         labels = np.asanyarray(labels)  # but a column keeps its time zone
     shape = tuple(getattr(labels, "shape", None) or np.shape(labels))
+    return labels if len(shape) == 1 else labels.reshape(-1), shape
+
+
+def _flattened(labels: Array, name: str, rows: Rows, axis: int) -> tuple[Array, tuple[int, ...]]:
+    """`_shaped`, with a shape that must suit y."""
+    column, shape = _shaped(labels, name)
     sizes = list(shape)
     if len(sizes) > 1 and -len(sizes) <= axis < len(sizes):
         sizes.append(sizes.pop(axis))
     if sizes[-1:] != [rows.y.shape[-1]] or shapes.broadcast(sizes, rows.y.shape) != rows.y.shape:
         raise ValueError(
             f"{name} has shape {shape}. Pass one value for each row, ({rows.y.shape[-1]},), or "
-            "for each value of y."
+            "for each value of y." + " For two ways, pass a tuple of two." * (name == "clusters")
         )
-    return labels if len(shape) == 1 else labels.reshape(-1), shape
+    return column, shape
 
 
 def _rows_last(values: Tensor, shape: tuple[int, ...], axis: int) -> Tensor:
@@ -85,6 +92,12 @@ def _codes(column: Array, device: torch.device) -> tuple[Tensor, int]:
     numbers = (coded.codes - coded.base).astype(np.float64)
     numbers[numbers < 0] = math.nan
     return torch.from_numpy(numbers).to(device), len(coded.labels)
+
+
+def has_cluster(way: Array) -> np.ndarray:
+    """In the shape of one way's labels: whether each is present."""
+    column, shape = _shaped(way, "clusters")
+    return ~np.isnan(_codes(column, CPU)[0].numpy()).reshape(shape)
 
 
 def clusters_of(clusters: Any, rows: Rows, axis: int) -> tuple[Tensor, Tensor | None]:
