@@ -210,3 +210,10 @@ def test_categories_with_clusters_for_each_target(df):
     assert np.isnan(result.params[1]).all() and result.n_clusters.tolist() == [4, 9]
     with pytest.raises(ValueError, match="For two ways, pass a tuple"):
         fit_frame(df, "y ~ a", cov="cluster", clusters=[df.n, df.shop])
+
+
+def test_a_targets_state_comes_from_the_complete_rows(df):
+    gappy = df.assign(x=df.x.mask(df.y > 7), w=(df.y > 2) * 1.0)
+    result, clean = fit_frame(gappy, "scale(y) ~ x", weights="w"), df[(df.y <= 7) & (df.y > 2)]
+    assert_allclose(result.params, fit_frame(clean, "scale(y) ~ x").params)
+    assert abs(result.residuals(clean).mean()) < 1e-12

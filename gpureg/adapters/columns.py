@@ -45,7 +45,11 @@ class Arguments:
         variables.set_clock(model.time_unit, design.columns_of(counted))
         state: Any = {}
         self._targets = [design.target_of(target, variables, state) for target in terms.targets]
-        self.learnt = learn(terms, variables, state, self._offered_by_any)
+        self.learnt = learn(terms, variables, {}, self._offered_by_any)
+        if state:  # learnt from every row, which served only to find the complete ones
+            self._targets = [
+                design.target_of(own, variables, self.learnt.design.state) for own in terms.targets
+            ]
         if self.learnt.complete is not None and options.get("nan_policy") == "raise":
             self._refuse_gaps(model)
 

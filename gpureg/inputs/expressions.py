@@ -106,6 +106,12 @@ def columns_in(node: ast.AST) -> Iterator[str]:
             yield from columns_in(operand)
 
 
+def learns(text: str) -> bool:
+    """Whether an expression takes a state from the data."""
+    calls = (node.func for node in ast.walk(parsed(text)) if isinstance(node, ast.Call))
+    return any(isinstance(call, ast.Name) and call.id in _LEARNING for call in calls)
+
+
 def _step(node: ast.AST) -> tuple[Callable[..., Any], list[ast.expr]]:
     """What makes a node's value from the state and its operands' values; and those operands."""
     match node:

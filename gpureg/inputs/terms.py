@@ -10,7 +10,7 @@ import numpy as np
 from ..kernels.rules import MAX_FEATURES
 from . import design
 from .design import Design, Factor, Feature
-from .expressions import State
+from .expressions import State, learns
 from .labels import Coded, as_column, objects
 from .variables import CATEGORIES, Variables
 
@@ -121,9 +121,12 @@ def learn(terms: Terms, variables: Variables, state: State, offered: Callable[[]
         for own in given
     ]
     complete = rows = None
-    if any(kinds) or any(factor.expression is not None for factor in factors):
+    learning = [own for own in terms.targets if own.expression is not None and learns(own.expression)]
+    if any(kinds) or learning or any(factor.expression is not None for factor in factors):
         complete = design.complete_rows(variables, factors)
         rows = complete & offered()
+        for target in learning:
+            design.numbers_of(target, variables, rows & design.complete_rows(variables, [target]), state)
     values: list[Any] = [None] * len(factors)
     columns: list[dict[bool, dict[int, Any]]] = [{} for _ in factors]
     for k in (k for k, is_categorical in enumerate(kinds) if not is_categorical):
