@@ -217,3 +217,8 @@ def test_a_targets_state_comes_from_the_complete_rows(df):
     result, clean = fit_frame(gappy, "scale(y) ~ x", weights="w"), df[(df.y <= 7) & (df.y > 2)]
     assert_allclose(result.params, fit_frame(clean, "scale(y) ~ x").params)
     assert abs(result.residuals(clean).mean()) < 1e-12
+
+
+def test_a_long_table_never_has_two_terms_of_one_name(df):
+    with pytest.raises(ValueError, match="Two parameters are called 'intercept'"):
+        fit_frame(df.assign(intercept=df.x), "y ~ intercept").tidy()

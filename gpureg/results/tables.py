@@ -62,12 +62,16 @@ def repeated_names(library: str, title: str, names: Sequence[Any], places: np.nd
     return taken_rows(library, series_of(library, title, objects(names)), places)
 
 
+def check_distinct(names: Sequence[str]) -> None:
+    if twice := repeated(names):
+        raise ValueError(f"Two parameters are called {twice[0]!r}. Rename that feature and fit again.")
+
+
 def named_results(fit: Estimates) -> dict[str, Any]:
     """The results that frames and datasets hold, each of the batch's shape."""
     setup, names = fit.setup, fit.param_names
     params, first = on_host(fit.params), int(setup.intercept)
-    if twice := repeated(names if setup.cov else names[first:]):
-        raise ValueError(f"Two parameters are called {twice[0]!r}. Rename that feature and fit again.")
+    check_distinct(names if setup.cov else names[first:])
     results: dict[str, Any] = {}
     if not setup.covariates:
         results["intercept"] = params[..., 0] if first else np.zeros(fit.shape, params.dtype)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..core import checks
 from ..core.arrays import on_host
 from .estimates import Estimates
-from .tables import Text, keyed_frame
+from .tables import Text, check_distinct, keyed_frame
 
 _ADJUSTMENTS = (None, "bonferroni", "fdr_bh")
 
@@ -39,6 +39,7 @@ def tidy(fit: Estimates, level: float, adjust: str | None, library: str | None) 
         results |= {name: getattr(fit, name) for name in ("stderr", "tvalue", "pvalue")}
         results |= {"conf_low": interval[..., 0], "conf_high": interval[..., 1]}
     names, count = fit.param_names, math.prod(fit.shape)
+    check_distinct(names)
     if adjust:
         pvalues = torch.as_tensor(fit.pvalue, device=fit.tensors.status.device)
         results["pvalue_adjusted"] = adjusted(pvalues.reshape(count, len(names)), adjust)
