@@ -241,3 +241,11 @@ def test_dask_frames_predict_but_refuse_to_learn(shops):
     ):
         with pytest.raises(ValueError, match=f"A Dask frame takes no {message}"):
             fit_frame(lazy, **model)
+
+
+@pytest.mark.parametrize("kind", [np.str_, str.encode])
+def test_any_text_among_objects_is_categories(shops, kind):
+    other = shops.assign(size=pd.Series([None, *map(kind, shops["size"][1:])], dtype=object))
+    assert_allclose(
+        fit_frame(other, y="sales", x="size").params, fit_frame(shops[1:], y="sales", x="size").params
+    )

@@ -52,7 +52,8 @@ def _read(column: Any, title: str) -> tuple[str, Any]:
     if dtype in (nw.Object, nw.Unknown) and library_of(column) == "pandas":
         if timed := _times_of_objects(column):
             return timed
-        if {type(value) for value in column.dropna()} == {str}:
+        types = set(map(type, column.dropna()))
+        if types and any(all(issubclass(own, text) for own in types) for text in (str, bytes)):
             return CATEGORIES, None
     return NUMBERS, column_values(series, title)
 
