@@ -28,6 +28,8 @@ TITLES = {
     "errors": "Standard errors",
     "inference": "Errors and p-values, against a fit without them",
     "covariates": "Shared covariates, against residualising by matrix products",
+    "penalties": "Penalties, bounds and cross-validation, against a plain fit",
+    "dual": "Ridge with fewer rows than features, against the same method in float32",
     "messy": "Singular and ill-conditioned problems, against a clean batch",
     "skewed": "One giant group, against groups of one size",
     "gradient": "Forward and backward",

@@ -9,6 +9,7 @@ from .contest import CPU, ON_GPU, Job
 from .dense import Dense, ErrorCost, Errors, Gradient, Messy, Noisy, Predict, Streamed
 from .inference import Clustered, Covariates
 from .layouts import Cube, Flights, Frame, Groups, Rolling, Shared, Skewed
+from .penalties import Folds, Lasso, LeaveOneOut, Unmixing, WideRidge
 from .training import Descent, Option, Sgd
 
 DOUBLE = {"dtype": torch.float64}
@@ -88,6 +89,11 @@ def cases(quick: bool) -> Iterator[Case]:
     yield case("inference", ErrorCost(size(100_000, 5), 252, 5, "HAC"), 1 / 6, 1 / 8)
     yield case("inference", Clustered(size(100_000, 5), 252, 5, "cluster"), 1 / 6)
     yield case("covariates", Covariates(size(300_000, 5), 600, 1, 24), 2, 4)
+    yield case("penalties", Lasso(size(50_000, 5), 256, 16), 1 / 3)
+    yield case("penalties", Unmixing(size(1_000_000, 5), 200, 7), 1 / 4)
+    yield case("penalties", Folds(size(200_000, 5), 252, 5), 1 / 6)
+    yield case("penalties", LeaveOneOut(size(100_000, 5), 500, 20), 1 / 30)
+    yield case("dual", WideRidge(size(5_000, 5), 30, 1300), 1 / 2, 1 / 3)
     yield case("messy", Messy(size(1_000_000, 5), 32, 2), 1 / 3)
     yield case("messy", Messy(size(200_000, 5), 252, 5), 1 / 3)
     yield case("messy", Messy(size(100_000, 5), 252, 5, **DOUBLE), 1 / 3)

@@ -8,6 +8,7 @@ from .api.gd import fit_gd
 from .api.loading import load
 from .api.rolling import fit_rolling
 from .api.sgd import fit_sgd
+from .api.validation import fit_cv
 from .exact.moments import Moments
 from .features import polynomial_features
 from .iterative.loss import loss_and_grad
@@ -22,6 +23,7 @@ __all__ = [
     "RollingFit",
     "Status",
     "fit",
+    "fit_cv",
     "fit_frame",
     "fit_gd",
     "fit_rolling",

@@ -1,4 +1,4 @@
-"""Pictures of fits, with Matplotlib: `loss`, `fit` and `coefficients`.
+"""Pictures of fits, with Matplotlib: `loss`, `cv`, `fit` and `coefficients`.
 
 Each draws on `ax`, or on a new figure, and returns the axes.
 """
@@ -22,7 +22,7 @@ from .results.fit import Fit
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-__all__ = ["coefficients", "fit", "loss"]
+__all__ = ["coefficients", "cv", "fit", "loss"]
 
 _BAND = (5, 95)  # percentiles
 _BAND_TITLE = "Median and middle 90% of {:,} problems"
@@ -146,6 +146,34 @@ def loss(fit: Fit, *, ax: "Axes | None" = None) -> "Axes":
         ax.set_title(_BAND_TITLE.format(count))
     if ax.get_legend_handles_labels()[1]:
         ax.legend()
+    return ax
+
+
+def cv(fit: Fit, *, ax: "Axes | None" = None) -> "Axes":
+    """The held-out loss of `fit_cv` along its grid, with a line at the best value.
+
+    Many problems give the median of each one's loss over its own least, in a band from the 5th to the 95th
+    percentile, and the line is at the median of their best values.
+
+    >>> import gpureg
+    >>> X, y, _ = gpureg.make_regressions(20, 30, 5, noise=2.0)
+    >>> gpureg.plot.cv(gpureg.fit_cv(X, y, ridge=[0.1, 1, 10, 100])).get_xlabel()
+    'ridge'
+    """
+    tuning, count = fit.tensors.tuning, math.prod(fit.shape)
+    if tuning is None or not count:
+        raise ValueError("This fit has no held-out losses. Make one with fit_cv, or method='cv'.")
+    ax, grid, best = _axes(ax), np.array(fit.setup.grid), _numbers(tuning.best).ravel()
+    curves = _numbers(tuning.loss).reshape(count, -1)[:, grid.argsort()]
+    with np.errstate(all="ignore"):
+        _band(ax, np.sort(grid), curves / np.fmin.reduce(curves, 1)[:, None] if count > 1 else curves, None)
+    if not np.isnan(best).all():
+        ax.axvline(np.nanquantile(best, 0.5, method="lower"), color="grey", linestyle=":")
+    if grid.any():
+        ax.set_xscale("log") if grid.all() else ax.set_xscale("symlog", linthresh=grid[grid > 0].min())
+    ax.set(xlabel=fit.setup.tuned, ylabel="held-out loss" + ", over its least" * (count > 1))
+    if count > 1:
+        ax.set_title(_BAND_TITLE.format(count))
     return ax
 
 

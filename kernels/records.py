@@ -45,11 +45,10 @@ class Sums(NamedTuple):
     poisoned: Tensor  # (items,) bool
 
     @staticmethod
-    def empty(n_items: int, n_features: int, device: torch.device, pitch: int = 0) -> "Sums":
-        """A `pitch` pads the gram to that many rows and columns."""
+    def empty(n_items: int, n_features: int, device: torch.device) -> "Sums":
         return Sums(
             allocate((n_items, n_features + 1), device),
-            allocate((n_items, pitch or n_features + 2, pitch or n_features + 2), device),
+            allocate((n_items, n_features + 2, n_features + 2), device),
             allocate((n_items, n_features + 1), device),
             allocate((n_items,), device, torch.int64),
             allocate((n_items,), device, torch.bool),
@@ -69,6 +68,8 @@ class Rule(NamedTuple):
     keep_factor: bool = False
     repairing: bool = True  # otherwise an rss that has lost its digits is NaN, and flags nothing
     has_constant: Tensor | None = None  # (items,) bool: as in `Solution`, which cannot tell under a ridge
+    # (items, 2 d + 2): the lower bounds, the upper ones, the lasso, and the sum or NaN. Rows may repeat.
+    limits: Tensor | None = None
 
     @property
     def pivot_accurate(self) -> float:
@@ -88,10 +89,12 @@ class Rule(NamedTuple):
         return (0.0, self.eps) if isinstance(self.eps, Tensor) else (self.eps, None)
 
     def take(self, items: Tensor | slice) -> "Rule":
-        if self.ridge is None:
+        if self.ridge is None and self.limits is None:
             return self
-        known = None if self.has_constant is None else self.has_constant[items]
-        return self._replace(ridge=self.ridge[items], has_constant=known)
+        ridge, known, limits = (
+            own if own is None else own[items] for own in (self.ridge, self.has_constant, self.limits)
+        )
+        return self._replace(ridge=ridge, has_constant=known, limits=limits)
 
 
 class RuleView(NamedTuple):
@@ -194,6 +197,14 @@ class Solution(NamedTuple):
         return Solution(
             **{name: allocate(shape + axes, device, dtype) for name, (axes, dtype) in fields.items()}
         )
+
+    @staticmethod
+    def of_limited(n_items: int, n_features: int, rule: Rule, device: torch.device) -> "Solution":
+        """Like `empty`, for a fit under limits. That has no factor, and looks for no constant in X."""
+        out = Solution.empty((n_items,), n_features, rule._replace(repairing=False, keep_root=False), device)
+        if out.has_constant is not None:
+            out.has_constant.zero_()
+        return out
 
     @property
     def factor(self) -> tuple[Tensor, Tensor, Tensor]:

@@ -137,6 +137,13 @@ def test_each_window_has_its_own_levels(compiled_target, rng):
     assert np.isnan(expected[-1]) and result.last().predict(df).notna().all()
 
 
+def test_an_option_of_another_method_names_both(shops):
+    with pytest.raises(
+        TypeError, match=r"method='sgd' has no option 'covariates'\. That needs method='exact'"
+    ):
+        fit_frame(shops, y="sales", x="price", covariates="size", method="sgd")
+
+
 def test_what_categories_refuse(shops):
     with pytest.raises(TypeError, match="Pass a frame"):
         fit_frame(shops, y="sales", x="size").predict(np.zeros((1, 2)))

@@ -17,7 +17,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The demo is left out for its size: it times a large batch beside eager torch.
 EXAMPLES = [path for path in sorted((ROOT / "examples").glob("*.py")) if path.stem not in ("demo", "flights")]
 PUBLIC = {name: getattr(gpureg, name) for name in gpureg.__all__ if name != "plot"}
-PUBLIC |= {f"plot.{name}": getattr(gpureg.plot, name) for name in ("loss", "fit", "coefficients")}
+PUBLIC |= {f"plot.{name}": getattr(gpureg.plot, name) for name in ("loss", "cv", "fit", "coefficients")}
 
 
 @pytest.fixture(autouse=True)

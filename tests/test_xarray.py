@@ -53,7 +53,7 @@ def test_features_broadcast_by_name(cube, rng):
     rain = xr.DataArray(rng.normal(size=(4, 24)), dims=("lon", "time"), name="rain")
     result = gpureg.fit_xarray(cube, [index, rain], dim="time")
     assert list(result)[:7] == ["intercept", "coef_index", "coef_rain", "r2", "n_obs", "status", "sigma"]
-    found = result.to_dataarray()[:3, 2, 1]
+    found = result.drop_vars("status_name").to_dataarray()[:3, 2, 1]
     np.testing.assert_allclose(found, lstsq(np.c_[index, rain[1]], cube[:, 2, 1]))
     xr.testing.assert_identical(gpureg.fit_xarray(cube, xr.merge([index, rain]), dim="time"), result)
     reverse = gpureg.fit_xarray(index, cube, dim="time")

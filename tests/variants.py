@@ -96,6 +96,13 @@ def after_a_fit(rows, robust):
     cuda.fit_forms(fit, fit.rounded)
 
 
+def limited(d, **options):
+    rows, counts = dense(1000, 32, d), empty(1001, dtype=torch.int64)
+    sums, limits = Sums.empty(1000, d, rows.device), empty(1, 2 * d + 2).expand(1000, -1)
+    cuda.factor_limited(sums, _rule(rows, d > 8, **options)._replace(limits=limits, keep_factor=False))
+    cuda.fold_losses(sums, sums, counts, empty(20), True)
+
+
 def merge(n_owners, count, d, ragged=False):
     offsets = empty(n_owners + 1, dtype=torch.int64) if ragged else None
     cuda.merge(Sums.empty(n_owners * count, d, torch.device("cpu")), n_owners, offsets)
@@ -324,6 +331,8 @@ VARIANTS = {
     "scan d2 dated": Variant(lambda: scan(groups(100, 80, 2, weighted=True), 5000, True, dated=True)),
     "scan d8": Variant(lambda: scan(dense(100, 5000, 8), 252)),
     "roll d2 dated": Variant(lambda: roll(groups(100, 31, 2), 252, dated=True)),
+    "limited d7": Variant(lambda: limited(7, intercept=False)),
+    "limited d300": Variant(lambda: limited(300)),
     "shared d8": Variant(lambda: solve(time_first(10_001, 500, 8)), spilled_bytes=32),
     "shared d3 float64": Variant(lambda: solve(time_first(10_000, 500, 3, F64), root=True)),
     "shared d20": Variant(lambda: solve(time_first(1000, 300, 20)), spilled_bytes=CAPPED),

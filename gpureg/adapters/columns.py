@@ -30,7 +30,9 @@ class Arguments:
     def __init__(self, table: Any, model: Model, options: dict[str, Any]) -> None:
         terms, n_rows = model.terms, len(table)
         self.columns = columns = frames.named_columns(table, model.wanted)
-        frames.check_rows(table, **{key: options.get(key) for key in ("weights", "order", "covariates")})
+        frames.check_rows(
+            table, **{key: options.get(key) for key in ("weights", "order", "covariates", "folds")}
+        )
         for way in ways_of(options.get("clusters")):
             frames.check_rows(table, clusters=way)
         self._variables = variables = Variables(columns, n_rows)
@@ -72,6 +74,7 @@ class Arguments:
             offered = np.bincount(grouping.index.numpy(), minlength=len(offered)) > 0
         masks = [] if options.get("weights") is None else [abs(_on_host(options["weights"], "weights")) > 0]
         masks += map(has_cluster, ways_of(options.get("clusters")))
+        masks += [has_cluster(options["folds"])] if np.ndim(options.get("folds", 0)) else []
         if options.get("covariates") is not None:
             values = _on_host(options["covariates"], "covariates")
             masks.append(~np.isnan(values).any(tuple(range(1, values.ndim))))
@@ -107,13 +110,15 @@ class Arguments:
         if not whole.ways:
             return function(y=y, **options)
         n_params, intercept = None, options.get("intercept", True)
-        is_penalised = (
-            np.any(_on_host(options.get("ridge", 0.0), "ridge")) or options.get("singular") == "min_norm"
-        )
+        is_penalised = any(_on_host(options.get(name, 0.0), name).any() for name in ("ridge", "lasso"))
+        is_penalised |= options.get("singular") == "min_norm"
         if not (is_rolling or is_penalised or options.get("min_obs") is not None):
             covariates = options.get("covariates")
             n_covariates = 0 if covariates is None else read(covariates, "covariates").values[:1].numel()
-            n_params, options = intercept + len(self.learnt.names) + n_covariates, options | {"min_obs": 1}
+            n_params, options = (
+                intercept + len(self.learnt.names) + n_covariates - (options.get("sum_to") is not None),
+                options | {"min_obs": 1},
+            )
         fit = function(y=y, **options)
         cells, used = design.cells_of(whole, self.learnt.values), self._offered & ~np.isnan(y.values.numpy())
         if is_rolling:

@@ -20,7 +20,8 @@ from ..kernels.rules import MAX_FEATURES
 from .times import counted_in, is_time, with_plain_dates
 
 WAYS = ("clusters", "clusters[1]")
-_LIKE_Y = ("weights", "order", *WAYS)
+_LIKE_Y = ("weights", "order", "folds", *WAYS)
+PER_PLACE = ("ridge", "lasso", "sum_to")
 
 
 def features_of(
@@ -156,18 +157,20 @@ def _check_labels(inputs: dict[str, Any], rows: Hashable) -> None:
         shared_axes({name: tuple(own[:1]) for name, own in along.items()})
 
 
-def _by_label(ridge: Any, y: Any) -> Any:
-    """A penalty for each of y's places, whatever the order of its own coordinates."""
-    for place, axis in enumerate(axes_of(ridge)):
+def _by_label(values: Any, name: str, y: Any) -> Any:
+    """An option for each of y's places, whatever the order of its own coordinates."""
+    for place, axis in enumerate(axes_of(values)):
         if axis.labels is not None and axis.dim in y.indexes:
-            own = torch.arange(ridge.shape[place], device=CPU)
+            own = torch.arange(values.shape[place], device=CPU)
             labelling = Labelling(batch=axes_of(y[axis.dim]))
-            order = for_each_problem(own, (axis,), "ridge", labelling, None)
-            ridge = ridge.isel({axis.dim: order.numpy()}).drop_vars(axis.dim)
-    return ridge
+            order = for_each_problem(own, (axis,), name, labelling, None)
+            values = values.isel({axis.dim: order.numpy()}).drop_vars(axis.dim)
+    return values
 
 
-def labelled_options(xr: Any, options: dict[str, Any], y: Any, dim: Hashable) -> dict[str, Any]:
+def labelled_options(
+    xr: Any, options: dict[str, Any], y: Any, dim: Hashable, has_grid: bool
+) -> dict[str, Any]:
     """Take out of `options` those that vary from place to place."""
     clusters = options.pop("clusters", None)
     is_listed = isinstance(clusters, list | tuple) and len(clusters) <= 2 and y.sizes[dim] > 2
@@ -175,18 +178,22 @@ def labelled_options(xr: Any, options: dict[str, Any], y: Any, dim: Hashable) ->
     options |= dict(zip(WAYS, ways, strict=False))
     _check_labels({"y": y} | {key: options.get(key) for key in _LIKE_Y}, dim)
     for key in _LIKE_Y:
-        if isinstance(options.get(key), str):
+        if isinstance(options.get(key), str) and (key, options[key]) != ("folds", "loo"):
             options[key] = _coordinate(y, options[key])
-    labelled = {key: options.pop(key) for key in (*_LIKE_Y, "ridge") if np.ndim(options.get(key, 0)) > 0}
+    labelled = {
+        key: options.pop(key)
+        for key in (*_LIKE_Y, *PER_PLACE[2 * has_grid :])
+        if np.ndim(options.get(key, 0)) > 0
+    }
     for key, values in labelled.items():
-        if key != "ridge":
+        if key in _LIKE_Y:
             array = _along(xr, key, values, dim)
             if key == "order" and getattr(array.dtype, "ordered", False):
                 column = require("pandas", "xarray").Categorical(array.values, dtype=array.dtype)
                 array = xr.DataArray(category_ranks(column), array.coords, array.dims)
             labelled[key] = array if dim in array.dims else array.expand_dims({dim: y.sizes[dim]})
         elif dim in getattr(values, "dims", [dim]):
-            raise TypeError(f"ridge must be a number, or a DataArray without the dimension {dim!r}.")
+            raise TypeError(f"{key} must be a number, or a DataArray without the dimension {dim!r}.")
         else:
-            labelled[key] = _by_label(values, y)
+            labelled[key] = _by_label(values, key, y)
     return labelled

@@ -15,7 +15,7 @@ from ..core.tracing import untraced
 from ..inputs.numbers import Numbers, of_columns, read
 from ..results.tables import Text, named_results
 from ..rolling.solver import Sliding
-from .cube_inputs import WAYS, covariates_of, features_of, labelled_options, readable
+from .cube_inputs import PER_PLACE, WAYS, covariates_of, features_of, labelled_options, readable
 from .methods import fit_function
 
 _CUBES = ("fitted", "residuals")
@@ -46,7 +46,7 @@ def fit_xarray(
         degree: The highest power of the coordinate `dim`. Those of "time" are "time2", "time3" and so on.
         harmonics: The pairs of yearly waves, "sin1", "cos1", "sin2" and so on, of a coordinate of times.
         keep: "fitted" and "residuals" add those, shaped like `y`.
-        method: "exact", "sgd", "gd" or "rolling".
+        method: "exact", "cv", "sgd", "gd" or "rolling".
         options: Those of the method's own function. `weights`, `order`, `clusters` and `ridge` may be
             DataArrays, and all but the last the names of coordinates. `covariates` may be given like `x`.
 
@@ -66,9 +66,10 @@ def fit_xarray(
         raise ValueError(f"y has no dimension {dim!r}. Pass dim= as one of {y.dims}.")
     for key in {"groups", "offsets", "axis"} & set(options):
         raise TypeError(f"fit_xarray takes no {key}=. Its problems lie along the other dimensions of y.")
-    y, keep = readable(xr, "y", y), (keep,) if isinstance(keep, str) else tuple(keep)
+    y, keep = readable(xr, "y", y), (keep,) if isinstance(keep, str) else tuple(keep or ())
     for name in keep:
         checks.choice("keep", name, _CUBES)
+    fit_function(method, options)
     features, attrs = features_of(xr, y, x, dim, time_unit, degree, harmonics)
     if options.get("covariates") is not None:
         if keep:
@@ -79,7 +80,7 @@ def fit_xarray(
     is_dated = method == "rolling" and Sliding.of(options.get("window"), options.get("halflife")).is_dated
     if is_dated and options.get("order") is None:
         options["order"] = y[dim]
-    labelled, names = labelled_options(xr, options, y, dim), tuple(map(str, features))
+    labelled, names = labelled_options(xr, options, y, dim, method == "cv"), tuple(map(str, features))
     block = functools.partial(
         _fit_block, method=method, names=names, labelled=list(labelled), keep=keep, options=options
     )
@@ -148,7 +149,7 @@ def _fit_block(
 ) -> dict[str, np.ndarray]:
     """Arrays have their rows last, and broadcast. The features come first, then the labelled options."""
     columns, extras = arrays[: len(names)], dict(zip(labelled, arrays[len(names) :], strict=True))
-    shapes = [(*array.shape, 1) if key == "ridge" else array.shape for key, array in extras.items()]
+    shapes = [(*array.shape, 1) if key in PER_PLACE else array.shape for key, array in extras.items()]
     y = np.broadcast_to(y, np.broadcast_shapes(y.shape, *shapes, *(column.shape for column in columns)))
     if ways := tuple(extras.pop(key) for key in WAYS if key in extras):
         extras["clusters"] = ways  # type: ignore[assignment]

@@ -9,6 +9,7 @@ from ..core.extras import require
 from ..core.tracing import untraced
 from ..exact.local import fit_exact
 from ..inputs import frames
+from ..inputs.penalties import penalty_options
 from ..inputs.spec import spec_of
 from ..inputs.variables import NUMBERS, Variables
 from ..results.fit import Fit
@@ -43,9 +44,9 @@ def fit_frame(
         x: The names of the features. Text or categories give an indicator for each level but the first.
         by: The names of the keys. Rows that lack a key are left out.
         time_unit: For features that are times: "s", "m", "h", "D" or "Y". Dates count from the earliest.
-        method: "exact", "sgd", "gd" or "rolling". A Dask frame takes only "exact".
-        options: Those of the method's own function. `weights` and `order` may be a column's name, and
-            `clusters` and `covariates` one or a list.
+        method: "exact", "cv", "sgd", "gd" or "rolling". A Dask frame takes only "exact".
+        options: Those of the method's own function. `weights`, `order` and `folds` may be a column's name,
+            and `clusters` and `covariates` one or a list.
 
     Returns:
         A `Fit` whose `coef` is (G, d) in the order of the sorted keys, (d,) without `by`, or (N, d) if
@@ -59,7 +60,7 @@ def fit_frame(
     0    a       11.0        -2.0  1.0      2       0
     1    b        5.0        -1.0  1.0      2       0
     """
-    df, function, is_rolling = native(df), fit_function(method), method == "rolling"
+    df, function, is_rolling = native(df), fit_function(method, options), method == "rolling"
     library = "pandas" if is_lazy(df) else frames.frame_library(df)
     model = model_of(df, formula, y, x, by, time_unit, options)
     if is_lazy(df):
@@ -127,7 +128,9 @@ def _fit_dask_frame(df: Any, model: Model, method: str, options: dict[str, Any])
         df = df.reset_index()
     df = df[wanted]
     _refuse_with_dask(df, model, method, options)
-    per_problem = {"ridge": options.pop("ridge", 0.0)}
+    per_problem = penalty_options(
+        **{key: options.pop(key) for key in ("ridge", "lasso", "bounds", "sum_to") if key in options}
+    )
     spec = spec_of(**{key: value for key, value in options.items() if key not in _LIKE_ROWS})
 
     def shard_of(partition: Any) -> dict[str, Any]:

@@ -95,13 +95,6 @@ def with_levels(
 
     status = status.masked_fill(beside(hidden.any(-1)) & (status == OK), RANK_DEFICIENT)
     values = values._replace(status=status, rounded=None, levels=Levels(beside(seen), beside(hidden)))
-    if n_params is None:
-        return values
-    is_short = (values.n_obs < beside(n_params - n_lost)) & ~params.isnan().all(-1)
-    return values._replace(
-        params=params.masked_fill(is_short[..., None], math.nan),
-        status=status.masked_fill(is_short, TOO_FEW_ROWS),
-        residual_norm=values.residual_norm.masked_fill(is_short, math.nan),
-        r2=values.r2.masked_fill(is_short, math.nan),
-        rank=None if values.rank is None else values.rank.masked_fill(is_short, 0),
+    return (
+        values if n_params is None else values.failed(values.n_obs < beside(n_params - n_lost), TOO_FEW_ROWS)
     )

@@ -14,7 +14,7 @@ from ..results.values import TARGET
 class Model(NamedTuple):
     terms: terms.Terms
     by: tuple[Hashable, ...]
-    named: dict[str, tuple[Hashable, ...]]  # the columns of the options weights, order and clusters
+    named: dict[str, tuple[Hashable, ...]]  # the columns of the options weights, order, clusters and folds
     has_target_key: bool
     time_unit: str | None
 
@@ -63,7 +63,13 @@ def model_of(
         raise TypeError(f"fit_frame takes no {name}=. Name the key columns with by=.")
     keys = () if by is None else _names("by", by)
     mosts = {"weights": 1, "order": 1, "clusters": 3}
+    if options.get("folds") is not None and not (
+        isinstance(options["folds"], str) and options["folds"] == "loo"
+    ):
+        mosts["folds"] = 1
     named = {key: names for key, most in mosts.items() if (names := _take_names(options, key, most))}
+    if isinstance(options.get("covariates"), list | tuple) and not options["covariates"]:
+        del options["covariates"]
     covariates = _take_names(options, "covariates", np.inf)
     if formula is None and y is not None and x is not None:
         targets, features = _names("y", y), _names("x", x)

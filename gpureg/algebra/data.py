@@ -8,12 +8,14 @@ from ..kernels.records import Rule, Sandwich, Solution, Sums
 
 def hides_constant(rule: Rule) -> bool:
     """Whether only a second factorisation, without the penalty, can tell if the features span a constant."""
-    return rule.ridge is not None and not rule.intercept
+    return rule.ridge is not None and not rule.intercept and rule.limits is None
 
 
 def factor(sums: Sums, rule: Rule) -> Solution:
     """Solve each item from its sums. If the rule is `repairing`, flagged items still need `repair`."""
     kernels = kernels_for(sums.gram.device)
+    if rule.limits is not None:
+        return kernels.factor_limited(sums, rule)
     if hides_constant(rule):
         plain = kernels.factor(
             sums, rule._replace(ridge=None, keep_root=False, keep_factor=False, repairing=False)

@@ -32,14 +32,17 @@ class LocalData(Data):
 
     def _one_by_one(self, rule: Rule) -> Solution:
         rows, kernels = self.rows, kernels_for(self.rows.device)
-        length = kernels.piece_rows(rows)
+        length, solver = (
+            kernels.piece_rows(rows),
+            kernels.solve if rule.limits is None else kernels.solve_limited,
+        )
         if hides_constant(rule) or is_all_in_pieces(rows, self.device, length):
             return factor(self.sums(), rule)
         if rows.longest <= length:
-            return kernels.solve(rows, rule)
+            return solver(rows, rule)
         short, long = split_off_long(rows, length)
-        solution = kernels.solve(short, rule)
-        put(solution, long, kernels.factor(self.take(long).sums(), rule.take(long)))
+        solution = solver(short, rule)
+        put(solution, long, factor(self.take(long).sums(), rule.take(long)))
         return solution
 
     def _from_one_factor(self, rule: Rule) -> Solution | None:
@@ -54,7 +57,9 @@ class LocalData(Data):
         return None if solved.status > RANK_DEFICIENT else solve_targets(self.rows, rule, design, solved)
 
     def first_pass(self, rule: Rule) -> Solution:
-        found = None if factors_each(self.rows, rule) else self._from_one_factor(rule)
+        found = (
+            None if rule.limits is not None or factors_each(self.rows, rule) else self._from_one_factor(rule)
+        )
         if found is None or len(items := flagged_items(found.status)) == self.rows.n_items:
             return self._one_by_one(rule)
         if len(items):

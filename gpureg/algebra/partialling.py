@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.arrays import unexpanded
+from ..core.arrays import quiet, unexpanded
 from ..core.backends import kernels_for
 from ..kernels.records import Rule, Solution, Sums
 from ..kernels.rows import Rows
@@ -30,7 +30,6 @@ def partialled(rows: Rows, basis: Columns, design: Solution, rule: Rule) -> Solu
     )
     # On the CPU, torch's threads would spin afterwards and slow the next kernel.
     xp: Any = np if rows.y.is_cpu else torch
-    view: Any = Tensor.numpy if rows.y.is_cpu else Tensor.detach
     n_kept = design.params.shape[1]
 
     def products(values: Tensor, table: Tensor) -> Any:
@@ -40,7 +39,7 @@ def partialled(rows: Rows, basis: Columns, design: Solution, rule: Rule) -> Solu
         sums = kernels.cross(
             Rows(values[..., None], values, None, rows.longest), table.T, roots, rule.intercept
         )
-        return xp.broadcast_to(view(sums).reshape(*own, -1), (*batch, sums.shape[1])).reshape(
+        return xp.broadcast_to(quiet(sums).reshape(*own, -1), (*batch, sums.shape[1])).reshape(
             rows.n_items, -1
         )
 
@@ -50,7 +49,7 @@ def partialled(rows: Rows, basis: Columns, design: Solution, rule: Rule) -> Solu
         columns = torch.cat([columns, (roots * (y - y[0] * rule.intercept))[None]])
     parts = [*(products(rows.x[..., k], columns) for k in range(d)), of_y]
     sums = Sums.empty(rows.n_items, d, rows.device)
-    shift, gram, squares, n_obs, poisoned = map(view, sums)
+    shift, gram, squares, n_obs, poisoned = map(quiet, sums)
     for k, part in enumerate(parts):
         shift[:, k], squares[:, k] = part[:, 0], part[:, 1]
     if is_single:
@@ -59,9 +58,9 @@ def partialled(rows: Rows, basis: Columns, design: Solution, rule: Rule) -> Solu
     else:
         weights = None if bool((roots == 1).all()) else roots.square().expand(rows.y.shape)
         own = rebased(sums_of(rows._replace(weights=weights), rows.device), sums.shift)
-        gram[:], squares[:] = view(own.gram), xp.maximum(view(own.squares), squares)
-    gram[:, 0], gram[:, :, 0], n_obs[:], poisoned[:] = 0.0, 0.0, view(design.n_obs), False
-    gram[:, 0, 0] = view(roots @ roots)
+        gram[:], squares[:] = quiet(own.gram), xp.maximum(quiet(own.squares), squares)
+    gram[:, 0], gram[:, :, 0], n_obs[:], poisoned[:] = 0.0, 0.0, quiet(design.n_obs), False
+    gram[:, 0, 0] = quiet(roots @ roots)
     for i, part in enumerate(parts):
         for j, other in enumerate(parts[: i + 1]):
             gram[:, i + 1, j + 1] -= xp.einsum("bk,bk->b", part[:, 2 : 2 + n_kept], other[:, 2 : 2 + n_kept])
@@ -70,8 +69,8 @@ def partialled(rows: Rows, basis: Columns, design: Solution, rule: Rule) -> Solu
     solution = kernels.factor(sums, rule._replace(intercept=True, min_obs=0, repairing=True))
     level = of_y[:, 2 if rule.intercept else -1]  # its product with the constant
     with np.errstate(all="ignore"):
-        view(solution.r2)[:] = 1 - view(solution.residual_norm) ** 2 / (of_y[:, 1] - level**2)
-    view(solution.rank)[:] += view(design.rank) - 1
+        quiet(solution.r2)[:] = 1 - quiet(solution.residual_norm) ** 2 / (of_y[:, 1] - level**2)
+    quiet(solution.rank)[:] += quiet(design.rank) - 1
     return solution
 
 
@@ -83,6 +82,6 @@ def with_gaps(rows: Rows, covariates_and_y: Tensor, rule: Rule) -> Solution:
     design = covariates_and_y.expand(*rows.y.shape, -1)
     sums = sums_of(rows._replace(x=design, y=rows.x[..., 0]), rows.device)
     for field in (sums.shift, sums.squares, sums.gram, sums.gram.mT):
-        own: Any = field.numpy() if field.is_cpu else field
+        own = quiet(field)
         own[..., [-2, -1]] = own[..., [-1, -2]]
     return kernels_for(rows.device).factor(sums, rule._replace(repairing=True))

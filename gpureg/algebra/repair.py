@@ -16,7 +16,7 @@ from ..kernels import rules
 from ..kernels.records import Rule, Solution, Sums
 from ..kernels.rules import Status
 from .data import Data
-from .sums import rebased
+from .sums import means_of, rebased
 from .whitening import null_projector, with_root
 
 _MOST_PASSES = 10
@@ -41,7 +41,7 @@ def _remeasure(rows: Data, intercept: bool) -> tuple[Tensor, Tensor, Tensor]:
 
 def starting_point(rows: Data, sums: Sums, intercept: bool) -> tuple[Tensor, Tensor, Sums]:
     """From the rows' `sums`: a centre, column scales, and sums about that centre with a trusted diagonal."""
-    mean = sums.shift + sums.gram[:, 0, 1:] / sums.gram[:, 0, :1]
+    mean = means_of(sums)
     centre = mean if intercept else torch.zeros_like(mean)
     sums = rebased(sums, centre)
     squares = _diagonal(sums.gram)

@@ -9,6 +9,7 @@ from ..kernels.records import Rule, Sandwich, Solution
 from ..kernels.rules import ILL_CONDITIONED, RANK_DEFICIENT
 from .covariance import transformed
 from .data import Data, hides_constant
+from .limited import repair_limited
 from .repair import cholesky_qr
 from .whitening import shortest_map
 
@@ -62,7 +63,9 @@ def _shorten(solution: Solution, rule: Rule) -> None:
 def solve(data: Data, rule: Rule, kind: Sandwich | None = None, shortest: bool = False) -> Solution:
     """A `kind` of robust covariance needs the rule to keep the root, and `shortest` the factor."""
     solution = data.first_pass(rule)
-    if rule.repairing and any_flagged(solution.status.device):
+    if rule.repairing and rule.limits is not None:
+        repair_limited(solution, data, rule)
+    elif rule.repairing and any_flagged(solution.status.device):
         repair(solution, data, rule)
     if kind is not None:
         solution = data.sandwich(solution, kind)

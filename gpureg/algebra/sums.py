@@ -14,6 +14,11 @@ from ..kernels.rows import Rows
 _PIECES_AT_ONCE = 1 << 12  # on the CPU, so that Ctrl-C is heard
 
 
+def means_of(sums: Sums) -> Tensor:
+    """(items, d + 1), weighted."""
+    return sums.shift + sums.gram[:, 0, 1:] / sums.gram[:, 0, :1]
+
+
 def rebased(sums: Sums, shift: Tensor) -> Sums:
     """The same moments about another shift, (items, d + 1)."""
     moved, totals = torch.nn.functional.pad(sums.shift - shift, (1, 0))[:, None], sums.gram[:, :1]

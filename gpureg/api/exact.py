@@ -5,6 +5,7 @@ import torch
 from ..core.arrays import Array
 from ..core.tracing import are_tensors
 from ..exact.local import fit_exact
+from ..inputs.penalties import penalty_options
 from ..inputs.spec import Inputs, spec_of
 from ..results.fit import Fit
 from .dispatch import run
@@ -27,6 +28,9 @@ def fit(
     intercept: bool = True,
     weights: Array | None = None,
     ridge: float | Array = 0.0,
+    lasso: float | Array = 0.0,
+    bounds: tuple[Array, Array] | dict[str, tuple[Array, Array]] | None = None,
+    sum_to: float | Array | None = None,
     nan_policy: str = "omit",
     min_obs: int | None = None,
     device: str | torch.device | None = None,
@@ -53,15 +57,19 @@ def fit(
         intercept: Whether to fit one. It is never penalised.
         weights: Broadcast like `y`. A row of weight zero is absent.
         ridge: The penalty on `sum(coef**2)`: a number, or one for each problem.
+        lasso: The penalty on `sum(abs(coef))`, times `2 * sum(weights)`, as scikit-learn's `alpha`. Likewise.
+        bounds: (low, high) for the coefficients, each None or broadcast like `coef`; or a dict of such pairs
+            by the features' names.
+        sum_to: What the coefficients add up to: a number, or one for each problem.
         nan_policy: "omit" leaves out rows with a NaN, "propagate" marks their problem NONFINITE, and
             "raise" names the first.
-        min_obs: The fewest usable rows; by default the number of parameters, or 1 with `ridge` or
+        min_obs: The fewest usable rows; by default the number of parameters, or 1 with a penalty or
             "min_norm".
         device: "cuda" or "cpu" moves the work there in chunks. Results return to where X is.
 
     Returns:
         A `Fit` whose `coef` is (..., d), or (G, d) in the order of the sorted labels. Its `params`,
-        `predict` and `residuals` are differentiable in X, y, `weights` and `ridge`.
+        `predict` and `residuals` are differentiable in X, y, `weights`, the penalties and the limits.
 
     >>> import gpureg
     >>> result = gpureg.fit([0, 1, 2], [[1, 3, 5], [5, 4, 3]])
@@ -69,7 +77,8 @@ def fit(
     [[1.0, 2.0], [5.0, -1.0]]
     """
     spec = spec_of(axis, intercept, nan_policy, min_obs, device, cov, lags, singular, repair)
-    inputs = Inputs(X, y, weights, groups, offsets, {"ridge": ridge}, order, clusters, covariates)
+    options = penalty_options(ridge, lasso, bounds, sum_to)
+    inputs = Inputs(X, y, weights, groups, offsets, options, order, clusters, covariates)
     if cov == "cluster" and clusters is None:
         raise ValueError("cov='cluster' needs clusters=, a label for each row.")
     if clusters is not None and cov != "cluster":
@@ -81,6 +90,7 @@ def fit(
     has_labels = groups is not None or order is not None or clusters is not None
     in_one_graph = (
         not has_labels
+        and len(options) == 1
         and covariates is None
         and nan_policy != "raise"
         and are_tensors(X, y, weights, offsets)

@@ -21,11 +21,11 @@ from ..kernels.records import Sums
 from ..results.curves import Curves, Piece
 from ..results.fit import Fit
 from ..results.saved import SavedFit
-from ..results.values import Covariance, FittedFrame, Levels, Setup, Training, Values, Windows
+from ..results.values import Covariance, FittedFrame, Levels, Setup, Training, Tuning, Values, Windows
 from ..rolling.result import RollingFit
 
 RECORDS = (
-    *(SavedFit, Values, Covariance, Training, Windows, Levels),
+    *(SavedFit, Values, Covariance, Training, Windows, Levels, Tuning),
     *(Moments, Sums),
     *(Setup, Output, Labelling, Axis, Key, FittedFrame, Curves, Piece),
     *(Design, Factor, Clock),
@@ -53,6 +53,8 @@ LAYOUTS = {
     "covariance.n_clusters": "int64",
     "levels.seen": "bool cells",
     "levels.hidden": "bool p",
+    "tuning.best": "float64",
+    "tuning.loss": "float64 grid",
     "training.n_iter": "int64",
     "training.lr": "float64",
     "training.loss_sums": "float64 3",

@@ -66,13 +66,21 @@ def fit_blocks(solver: Callable[[Inputs, Spec], Fit], inputs: Inputs, spec: Spec
     )
     arrays = _unified(arrays)
     check_options(solver, example, options, spec)
-    beside = {name: own for name in ("clusters", "covariates") if (own := getattr(inputs, name)) is not None}
+    beside = {
+        name: own
+        for name in ("clusters", "covariates", "folds")
+        if (own := getattr(inputs, name)) is not None
+    }
     if solver is fit_exact and arrays["y"].numblocks[-1] > 1:
         refuse_across_blocks(**beside, order=inputs.order)
-    if any(np.ndim(way) > 1 for way in ways_of(inputs.clusters)) and not grouped:
-        raise ValueError(
-            "With Dask arrays, clusters must be the same for every problem: one label for each row."
-        )
+    for name, ways in (
+        ("clusters", ways_of(inputs.clusters)),
+        ("folds", () if inputs.folds is None else (inputs.folds,)),
+    ):
+        if any(np.ndim(way) > 1 for way in ways) and not grouped:
+            raise ValueError(
+                f"With Dask arrays, {name} must be the same for every problem: one label for each row."
+            )
     if solver is fit_exact and arrays["y"].numblocks[-1] > 1:
         shards = [
             _shard(place, parts, _labels(place, batch, groups, offsets)) for place, parts in _blocks(arrays)
@@ -181,7 +189,7 @@ def _varying(
             given = as_tensor(options[name], name)
             given = for_each_problem(given, axes[: len(axes) - n_axes], name, labelling, None)
             if n_axes:
-                given = in_order_of_params(given, axes[-1], name, labelling, intercept)
+                given = in_order_of_params(given, axes[-1], name, labelling, intercept and name == "init")
             options[name] = given.numpy()
         if np.ndim(options.get(name, 0)) > n_axes:
             values = host_array(options[name], name)

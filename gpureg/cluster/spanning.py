@@ -156,4 +156,4 @@ def fit_shards(
         setup = setup._replace(labelling=labelling._replace(keys=labelling.keys or setup.labelling.keys))
     if shape is not None:
         moments, setup = replace(moments, shape=shape), setup._replace(labels=None)
-    return replace(moments, _setup=setup)._solved(spec, options.get("ridge", 0.0), data_of)
+    return replace(moments, _setup=setup)._solved(spec, options, data_of)

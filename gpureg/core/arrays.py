@@ -109,6 +109,11 @@ def cast(values: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.from_numpy(values.numpy().astype(np.float32))
 
 
+def quiet(tensor: Tensor) -> Any:
+    """The same memory for steps between kernels: on the CPU as NumPy's, which leaves no threads spinning."""
+    return tensor.detach().numpy() if tensor.is_cpu else tensor.detach()
+
+
 def unexpanded(tensor: Tensor) -> Tensor:
     """`tensor` with each broadcast axis cut back to one entry."""
     return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]

@@ -4,6 +4,7 @@ A job is a function of resident `Rows`. It may be handed the whole batch where i
 of items after another, each copied to the working device and type.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,8 +14,8 @@ from torch import Tensor
 
 from ..kernels.records import allocate
 from ..kernels.rows import Rows
-from .arrays import unexpanded
-from .records import Record, mapped, moved, put
+from .arrays import quiet, unexpanded
+from .records import Record, mapped, moved
 from .staging import is_resident, row_numbers, stage, stream
 
 _SCRATCH_BYTES = 1 << 28
@@ -101,6 +102,10 @@ def _staged(
     return zip(chunks, stream(sources, device, wanted), strict=True)
 
 
+def _copy(items: slice, target: Tensor, source: Tensor) -> None:
+    quiet(target)[items] = quiet(source.to(target.device))
+
+
 def map_items(
     rows: Rows,
     device: torch.device,
@@ -126,7 +131,7 @@ def map_items(
             joined = mapped(
                 lambda field: allocate((rows.n_items, *field.shape[1:]), rows.device, field.dtype), record
             )
-        put(joined, items, record)
+        mapped(functools.partial(_copy, items), joined, record)
     return joined
 
 

@@ -16,7 +16,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _REASON = (
     "One graph holds gpureg.fit and predict only for tensors, without groups=, order=, clusters=, "
-    "covariates= or nan_policy='raise'."
+    "covariates=, lasso=, bounds=, sum_to= or nan_policy='raise'."
 )
 
 

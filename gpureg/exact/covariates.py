@@ -14,6 +14,7 @@ from ..core.operators import records_gradients
 from ..core.records import mapped, put
 from ..inputs import origins
 from ..inputs.numbers import Numbers, eps_of, read, with_remainder
+from ..inputs.penalties import with_free_columns
 from ..inputs.problems import Problems
 from ..kernels.records import Rule, Solution
 from ..kernels.rows import Rows
@@ -49,8 +50,8 @@ def _read(covariates: Array, problems: Problems) -> Numbers:
             f"covariates{values.isnan().nonzero()[0].tolist()} is NaN, and nan_policy='raise'. Fill it in, "
             "or pass nan_policy='omit' to leave such rows out."
         )
-    if n_rows and (problems.ridge is not None or spec.singular == "min_norm"):
-        # Huge columns have tiny coefficients, which then count for nothing in the penalty or the norm.
+    if n_rows and (problems.ridge is not None or problems.limits is not None or spec.singular == "min_norm"):
+        # Huge columns have tiny coefficients, which then count for nothing in a penalty, a sum or a norm.
         size = torch.frexp(values.detach().nan_to_num(0.0, 0.0, 0.0).abs().amax(0)).exponent
         values = (values * torch.exp2((_UNPENALISED - size).clamp(max=1000).double())).to(values.dtype)
     return numbers._replace(values=values)
@@ -93,7 +94,9 @@ class _Solver:
         self._y: Tensor | None = None  # if it is shared, with its gaps filled
         self._with_y: Tensor | None = None  # the design of `partialling.with_gaps`
         is_plain = problems.ridge is None and spec.cov in (None, "classical") and spec.singular == "drop"
-        is_plain &= rows.n_features <= _WIDEST_PARTIALLED and rows.shares(rows.weights)
+        is_plain &= (
+            problems.limits is None and rows.n_features <= _WIDEST_PARTIALLED and rows.shares(rows.weights)
+        )
         if not (is_plain and rows.y.numel() and (spec.repair or device.type == "cpu")):
             return
         first, gaps = (0,) * (rows.y.ndim - 1), self._covariates.new_zeros(rows.longest)
@@ -161,7 +164,8 @@ def solve_with_covariates(problems: Problems, covariates: Array) -> tuple[Proble
     numbers, rows, spec = _read(covariates, problems), problems.rows, problems.spec
     values, d, is_shortest = numbers.values, rows.n_features, spec.singular == "min_norm"
     output = problems.output._replace(dtype=torch.promote_types(problems.output.dtype, numbers.dtype))
-    problems = problems._replace(output=output, origin=None)
+    limits = None if problems.limits is None else with_free_columns(problems.limits, values.shape[1])
+    problems = problems._replace(output=output, origin=None, limits=limits)
     eps = torch.cat(
         [
             torch.tensor(
@@ -172,7 +176,7 @@ def solve_with_covariates(problems: Problems, covariates: Array) -> tuple[Proble
             torch.ones(d + 1, dtype=torch.float64, device=rows.device) * problems.rule.eps,
         ]
     )
-    is_recorded = records_gradients(values, *problems.sources, problems.ridge)
+    is_recorded = records_gradients(values, *problems.sources, problems.ridge, limits)
     if not (is_recorded or rows.y.ndim == 1 or rows.shares(rows.x)) and rows.n_items:
         scratch = 32 * (d + 2) * (values.shape[1] + d + 8)
         return problems, map_items(

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..algebra.limited import limited_forms
 from ..algebra.local import LocalData
 from ..algebra.pullback import row_gradients
 from ..algebra.solver import solve
@@ -46,12 +47,14 @@ class _Settings(NamedTuple):
         return _Settings(Spec.of_numbers(spec), bool(precise), device, bool(keep_root))
 
     def problems(self, data: Any, ridge: Tensor | None, rest: Any) -> Problems:
-        *ranges, column_eps, labels = rest
+        limits, *ranges, column_eps, labels = rest
         rows = shapes.rows_of(*data, *ranges)._replace(omit_nan=self.spec.nan_policy == "omit", labels=labels)
         output = Output(torch.float64 if self.precise else torch.float32, rows.device)
         device = {_ON_CPU: CPU, _IN_PLACE: rows.device}.get(self.device) or torch.device("cuda", self.device)
         ridge = None if ridge is None else ridge.contiguous()
-        return Problems(rows, (), None, self.spec, ridge, output, device, column_eps=column_eps)
+        return Problems(
+            rows, (), None, self.spec, ridge, output, device, column_eps=column_eps, limits=limits
+        )
 
 
 def _outputs(
@@ -74,8 +77,9 @@ def _solve(
 
 
 def _solved_like(
-    x: Tensor, y: Tensor, weights: Tensor | None, ridge: Tensor | None, starts: Tensor | None, *rest: Any
+    x: Tensor, y: Tensor, weights: Tensor | None, ridge: Tensor | None, *rest: Any
 ) -> tuple[Tensor, ...]:
+    starts = rest[1]
     n_items = shapes.rows_of(x, y, weights).n_items if starts is None else starts.shape[0]
     spec, precise, _, keep_root = _Settings.of(rest[-1])
     outputs = _outputs(spec, precise, keep_root, x.shape[-1])
@@ -135,20 +139,25 @@ def _reverse(gradient: Tensor, *arguments: Any) -> list[Tensor | None]:
     has_constant = None if spec.intercept else status  # only its presence counts
     kept = Solution(params, status, None, None, None, None, None, has_constant, centre, root)  # type: ignore[arg-type]
     of_ridge = params.new_zeros(len(gradient)) if wanted[3] else None
+    of_limits = params.new_zeros(problems.limits.shape) if wanted[4] else None  # type: ignore[union-attr]
 
     def forms_of(rows: Rows, items: slice) -> Forms:
+        own, data = gradient[items].to(rows.device), LocalData(rows, problems.device)
         if settings.keep_root:
-            solution = moved(taken(kept, items), rows.device)
+            forms = _forms(moved(taken(kept, items), rows.device), own, spec)
+        elif (rule := problems.rule_for(items, rows.device)).limits is None:
+            forms = _forms(solve(data, rule_of(rule._replace(keep_root=True), spec)), own, spec)
         else:
-            rule = rule_of(problems.rule_for(items, rows.device)._replace(keep_root=True), spec)
-            solution = solve(LocalData(rows, problems.device), rule)
-        forms = _forms(solution, gradient[items].to(rows.device), spec)
+            forms, found = limited_forms(data.sums(), params[items].to(rows.device), own, rule)
+            if of_limits is not None:
+                of_limits[items] = found
         if of_ridge is not None:
             of_ridge[items] = (forms.factors[:, 0, 1:-1] * forms.factors[:, 1, 1:-1]).sum(1)
         return forms
 
     sources = [source if flag else None for source, flag in zip((x, y, weights), wanted, strict=False)]
-    n_forms, scratch = (4, 8) if spec.singular == "min_norm" else (2, 0.25 if settings.keep_root else 2)
+    has_four = spec.singular == "min_norm" or problems.limits is not None
+    n_forms, scratch = (4, 8) if has_four else (2, 0.25 if settings.keep_root else 2)
     found = row_gradients(
         problems.rows,
         problems.device,
@@ -157,13 +166,13 @@ def _reverse(gradient: Tensor, *arguments: Any) -> list[Tensor | None]:
         item_bytes=scratch * sums_bytes(problems.rows),
         n_forms=n_forms,
     )
-    return [*found, of_ridge]
+    return [*found, of_ridge, of_limits]
 
 
 _FIT = Operator(
     *("fit", _solve, _solved_like, _reverse),
-    n_inputs=9,
-    n_sources=4,
+    n_inputs=10,
+    n_sources=5,
     n_outputs=len(_FIELDS),
     kept=[_FIELDS.index(name) for name in ("params", "status", "centre", "root")],
     twin=_FIELDS.index("rounded"),
@@ -172,7 +181,9 @@ _FIT = Operator(
 
 def _keeps_root(problems: Problems) -> bool:
     """Whether to keep the roots for the backward pass. If they are too large, it finds them again."""
-    if problems.spec.singular == "min_norm" or not records_gradients(*problems.sources, problems.ridge):
+    if problems.spec.singular == "min_norm" or problems.limits is not None:
+        return False
+    if not records_gradients(*problems.sources, problems.ridge):
         return False
     x, y, _ = problems.sources
     size = math.prod(problems.shape) * 8 * (x.shape[-1] + 2) ** 2
@@ -187,6 +198,7 @@ def solve_recorded(problems: Problems) -> Solution:
     inputs = [
         *problems.sources,
         problems.ridge,
+        problems.limits,
         rows.starts,
         rows.stops,
         rows.index,

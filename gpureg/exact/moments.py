@@ -1,7 +1,7 @@
 """`Moments`: what an exact fit needs of its rows, in a form that adds up over streams and shards."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,7 +23,8 @@ from ..inputs.labelling import Labelling
 from ..inputs.labels import Key
 from ..inputs.lookup import kinds_clash
 from ..inputs.origins import nearest_zero
-from ..inputs.problems import Problems, penalties_of, problems_of
+from ..inputs.penalties import Batch, limits_of, penalty_options, ridge_of
+from ..inputs.problems import Problems, problems_of
 from ..inputs.spec import Inputs, Spec, spec_of
 from ..kernels.records import Rule, Sums
 from ..results.fit import Fit, setup_of
@@ -100,6 +101,9 @@ class Moments(PickledByValue):
         *,
         intercept: bool = True,
         ridge: float | Array = 0.0,
+        lasso: float | Array = 0.0,
+        bounds: Any = None,
+        sum_to: float | Array | None = None,
         cov: str | None = None,
         min_obs: int | None = None,
     ) -> Fit:
@@ -113,18 +117,23 @@ class Moments(PickledByValue):
         """
         spec = spec_of(intercept=intercept, min_obs=min_obs, cov=cov, repair=False)
         spec.check_classical("Moments.fit")
-        return self._solved(spec, ridge, Data)
+        return self._solved(spec, penalty_options(ridge, lasso, bounds, sum_to), Data)
 
-    def _solved(self, spec: Spec, ridge: float | Array, data_of: Callable[[Sums], Data]) -> Fit:
+    def _solved(self, spec: Spec, options: Mapping[str, Any], data_of: Callable[[Sums], Data]) -> Fit:
         """The fit of the rows that `data_of` reads, given their sums."""
         sums, origin, device = self._sums, self._origin, self._n_rows.device
         if origin is not None and not spec.intercept:  # only an intercept can take up an origin
             sums, origin = sums._replace(shift=sums.shift + origin), None
         setup = self._setup._replace(intercept=spec.intercept, cov=spec.cov)
-        penalties = penalties_of(
-            ridge, spec._replace(repair=True), self.shape, device, setup.labelling, self.groups
+        batch, is_precise = (
+            Batch(self.shape, device, setup.labelling, self.groups),
+            setup.output.dtype == torch.float64,
         )
-        rule = Rule(spec.intercept, self._eps, setup.output.dtype == torch.float64, spec.min_obs, penalties)
+        ridge, limits = (
+            ridge_of(options, spec._replace(repair=True), batch),
+            limits_of(options, spec, batch, self.n_features),
+        )
+        rule = Rule(spec.intercept, self._eps, is_precise, spec.min_obs, ridge, limits=limits)
         values = values_of(solve_data(data_of(sums), rule, spec), spec.cov)
         group = None if self.groups is None else torch.arange(self.shape[0], device=device)
         values = values._replace(n_rows=self._n_rows, group=group, origin=origin)

@@ -1,26 +1,25 @@
 """`Problems`: a call's data and common options, validated once. Every layout becomes this."""
 
 import math
-from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..core import backends, checks
+from ..core import backends
 from ..core.arrays import Array, as_tensor, cast, gives_tensors
 from ..core.records import moved
 from ..core.tracing import check_execution
 from ..kernels.records import Rule
 from ..kernels.rows import Rows
-from ..kernels.rules import FLOAT64_EPS
+from ..kernels.rules import FLOAT64_EPS, MAX_FEATURES
 from . import origins, shapes
-from .axes import axes_of
 from .gaps import refuse_nan
 from .groups import group_rows
-from .labelling import Labelling, for_each_problem, labelling_of
+from .labelling import Labelling, labelling_of
 from .numbers import Numbers, eps_of, read, with_remainder
 from .offsets import from_offsets
+from .penalties import Batch, limits_of, ridge_of
 from .row_labels import clusters_of, order_of, ways_of
 from .spec import Inputs, Spec
 
@@ -60,6 +59,7 @@ class Problems(NamedTuple):
     column_eps: Tensor | None = None  # (d + 1,), beside the rows, if X's columns had several types
     origin: Tensor | None = None  # (problems, d + 1): what `rows` count from; see `origins.py`
     labelling: Labelling = Labelling()
+    limits: Tensor | None = None  # as in `Rule`, beside the rows
 
     @property
     def intercept(self) -> bool:
@@ -77,20 +77,39 @@ class Problems(NamedTuple):
     @property
     def rule(self) -> Rule:
         eps = eps_of(self.rows.x.dtype) if self.column_eps is None else self.column_eps
-        return Rule(self.intercept, eps, self.output.dtype == torch.float64, self.spec.min_obs, self.ridge)
+        return Rule(
+            self.intercept,
+            eps,
+            self.output.dtype == torch.float64,
+            self.spec.min_obs,
+            self.ridge,
+            limits=self.limits,
+        )
 
     def rule_for(self, items: slice, device: torch.device) -> Rule:
         rule = self.rule
-        return rule if self.ridge is None and self.column_eps is None else moved(rule.take(items), device)
+        return (
+            rule
+            if self.ridge is None and self.column_eps is None and self.limits is None
+            else moved(rule.take(items), device)
+        )
 
 
 def problems_of(
-    inputs: Inputs, spec: Spec, *, may_shift: bool = True, differentiable: bool = False
+    inputs: Inputs,
+    spec: Spec,
+    *,
+    may_shift: bool = True,
+    differentiable: bool = False,
+    may_be_wide: bool = False,
 ) -> Problems:
-    """Without `may_shift`, the rows get no origin. Without repair, no dense values on a GPU are read."""
+    """Without `may_shift`, the rows get no origin. Without repair, no dense values on a GPU are read.
+
+    If they `may_be_wide`, the limit on the features is on the rows instead where those are fewer.
+    """
     check_execution(differentiable)
-    X, y, weights, groups, offsets, per_problem, order, clusters, covariates = inputs
-    axis, ridge = spec.axis, per_problem.get("ridge", 0.0)
+    X, y, weights, groups, offsets, per_problem, order, clusters, covariates, folds = inputs
+    axis = spec.axis
     given = {"X": X, "y": y} if weights is None else {"X": X, "y": y, "weights": weights}
     numbers = {name: read(value, name) for name, value in given.items()}
     homes = {name: own.values.device for name, own in numbers.items() if own.is_tensor}
@@ -98,14 +117,14 @@ def problems_of(
         places = ", ".join(f"{name} on {home}" for name, home in homes.items())
         raise ValueError(f"The inputs are on different devices: {places}. Move them to one with .to().")
     home = next(iter(homes.values()), None)
-    if home is None and isinstance(ridge, Tensor) and ridge.requires_grad:
-        home = ridge.device
+    for value in per_problem.values() if home is None else ():
+        home = value.device if isinstance(value, Tensor) and value.requires_grad else home
     kept, work = backends.place(home or backends.CPU, spec.device)
     dtype = torch.promote_types(numbers["X"].dtype, numbers["y"].dtype)
     tensors = {name: own.values.to(kept) for name, own in numbers.items()}
 
     sources = shapes.match(tensors["X"], tensors["y"], tensors.get("weights"), axis)
-    like_y = {"y": y, "weights": weights, "groups": groups, "order": order}
+    like_y = {"y": y, "weights": weights, "groups": groups, "order": order, "folds": folds}
     if clusters is not None:
         like_y |= dict(zip(("clusters", "clusters[1]"), ways_of(clusters), strict=False))
     labelling = labelling_of(X, tensors["X"].ndim, axis, covariates=covariates, **like_y)
@@ -115,8 +134,9 @@ def problems_of(
         rows = rows._replace(
             labels=order_of(order, rows, axis).ranks.double().expand(targets.shape)[..., None]
         )
-    elif spec.cov == "cluster":
-        codes, missing = clusters_of(clusters, rows, axis)
+    elif spec.cov == "cluster" or folds is not None:
+        name, ways = ("clusters", ways_of(clusters)) if folds is None else ("folds", (folds,))
+        codes, missing = clusters_of(ways, name, rows, axis)
         rows = rows._replace(labels=codes.expand(*targets.shape, -1))
         if missing is not None:  # a row without a label is absent
             sources = (*sources[:2], torch.where(missing, 0.0, 1.0 if sources[2] is None else sources[2]))
@@ -129,14 +149,17 @@ def problems_of(
         rows = grouping.applied_to(rows)
         shape, labels = (grouping.offsets.shape[0] - 1,), grouping.labels
         labelling = labelling._replace(keys=grouping.keys)
-    penalties = penalties_of(ridge, spec, shape, kept, labelling, labels)
+    if not may_be_wide or rows.longest > MAX_FEATURES:
+        shapes.check_width(sources[0].shape)
+    batch = Batch(shape, kept, labelling, labels)
+    ridge, limits = ridge_of(per_problem, spec, batch), limits_of(per_problem, spec, batch, rows.n_features)
     if spec.nan_policy == "raise":
         refuse_nan(rows, tensors, axis)
     eps = numbers["X"].eps
     column_eps = None if eps is None else torch.tensor((*eps, FLOAT64_EPS), dtype=torch.float64, device=kept)
     output = Output(dtype, home)
     problems = Problems(
-        rows, shape, labels, spec, penalties, output, work, sources, column_eps, None, labelling
+        rows, shape, labels, spec, ridge, output, work, sources, column_eps, None, labelling, limits
     )
     if dtype == torch.float64 and spec.intercept and may_shift:
         return _about_origin(problems, numbers["X"], numbers["y"])
@@ -175,42 +198,3 @@ def check_table(shape: tuple[int, ...], groups: Array | None, offsets: Array | N
             f"Groups need one long table, X (N, d) and y (N,), but the inputs broadcast to "
             f"{tuple(shape)} and {tuple(shape[:-1])}. Fit each target in its own call."
         )
-
-
-def penalties_of(
-    ridge: Any,
-    spec: Spec,
-    shape: tuple[int, ...],
-    device: torch.device,
-    labelling: Labelling,
-    groups: Array | None,
-) -> Tensor | None:
-    """The ridge of each problem, or None if there is none."""
-    if isinstance(ridge, str):
-        raise TypeError(
-            f"ridge must be a number, or one for each problem, not the name {ridge!r}. For a penalty that is "
-            "in a column, pass a series indexed by the keys, as in df.groupby(by)[name].first()."
-        )
-    if isinstance(ridge, float | int | Real):
-        if not (penalty := checks.number("ridge", ridge, zero=True)):
-            return None
-        values = torch.full((math.prod(shape),), penalty, dtype=torch.float64, device=device)
-    else:
-        values = as_tensor(ridge, "ridge").to(device).to(torch.float64)
-        values = for_each_problem(values, axes_of(ridge), "ridge", labelling, groups)
-        if shapes.broadcast(values.shape, shape) != shape:
-            raise ValueError(
-                f"ridge has shape {tuple(values.shape)}. Pass a number, or one for each problem: "
-                f"shape {shape}."
-            )
-        valid = (values >= 0) & (values < math.inf)
-        if torch.compiler.is_compiling() or not (spec.repair or getattr(ridge, "is_cpu", True)):
-            values = torch.where(valid, values, math.nan)  # which no kernel lets pass as OK
-        elif not valid.all():
-            raise ValueError(f"ridge must be at least 0 and finite, not {values[~valid][0].item()}.")
-        elif not values.requires_grad and not values.any():
-            return None
-        values = values.expand(shape).reshape(-1).contiguous()
-    if spec.cov is not None:
-        raise ValueError("cov is not defined for a ridge fit, which is biased. Leave out cov or ridge.")
-    return values

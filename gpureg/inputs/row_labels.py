@@ -1,6 +1,7 @@
-"""Labels that are laid out like y: the `order` of the rows, and their `clusters`."""
+"""Labels that are laid out like y: the `order` of the rows, and their `clusters` or `folds`."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,14 +101,14 @@ def has_cluster(way: Array) -> np.ndarray:
     return ~np.isnan(_codes(column, CPU)[0].numpy()).reshape(shape)
 
 
-def clusters_of(clusters: Any, rows: Rows, axis: int) -> tuple[Tensor, Tensor | None]:
+def clusters_of(given: Sequence[Array], name: str, rows: Rows, axis: int) -> tuple[Tensor, Tensor | None]:
     """`Rows.labels` before broadcasting, and the mask of the rows that lack one, if any does.
 
     Two ways give three labels: the last is for their intersection.
     """
     ways, counts = [], []
-    for way in ways_of(clusters):
-        column, shape = _flattened(way, "clusters", rows, axis)
+    for way in given:
+        column, shape = _flattened(way, name, rows, axis)
         codes, count = _codes(column, rows.device)
         ways.append(_rows_last(codes, shape, axis))
         counts.append(count)

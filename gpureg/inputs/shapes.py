@@ -24,12 +24,17 @@ def as_design(x: Tensor) -> Tensor:
     """X as (..., n, d)."""
     if x.ndim == 0:
         raise ValueError("X is a single number. Pass rows and features, (..., n, d), or one feature, (n,).")
-    if x.ndim > 1 and x.shape[-1] > MAX_FEATURES:
-        raise ValueError(
-            f"X has shape {tuple(x.shape)}, so {x.shape[-1]:,} features, and the limit is {MAX_FEATURES:,}. "
-            "If its last axis holds the rows of a single feature, pass X[..., None]."
-        )
     return x if x.ndim > 1 else x[:, None]
+
+
+def check_width(shape: Sequence[int]) -> None:
+    """`shape` is that of X, as (..., n, d)."""
+    if shape[-1] > MAX_FEATURES:
+        raise ValueError(
+            f"X has shape {tuple(shape)}, so {shape[-1]:,} features, and the limit is {MAX_FEATURES:,}, "
+            "except in a ridge fit of no more rows than that. If X's last axis holds the rows of a single "
+            "feature, pass X[..., None]."
+        )
 
 
 def is_column(values: Tensor, x: Tensor) -> bool:

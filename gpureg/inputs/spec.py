@@ -17,7 +17,7 @@ CHOICES: dict[str, tuple[str | None, ...]] = {
 }
 
 # The options that may have a value for each problem, and how many axes one such value has.
-PER_PROBLEM_AXES = {"ridge": 0, "init": 1}
+PER_PROBLEM_AXES = {"ridge": 0, "lasso": 0, "sum_to": 0, "low": 1, "high": 1, "init": 1}
 
 
 class Inputs(NamedTuple):
@@ -32,6 +32,7 @@ class Inputs(NamedTuple):
     order: Array | None = None
     clusters: Any = None
     covariates: Array | None = None
+    folds: Array | None = None
 
 
 class Spec(NamedTuple):

@@ -20,6 +20,7 @@ _ADVICE = {
     Status.NOT_CONVERGED: "training stopped short. Use fit, or the default lr=, tol= and standardize={more}.",
     Status.DIVERGED: "the loss blew up. Lower lr=, or use lr='auto' and standardize=True.",
 }
+_NOT_OPTIMAL = "columns are so nearly collinear that rounding hides the optimum. Pass a small ridge=."
 
 
 class Printed(str):
@@ -61,6 +62,8 @@ def _table(names: Sequence[str], columns: dict[str, Any]) -> str:
 
 
 def _training(fit: Estimates) -> dict[str, Tensor]:
+    if (tuning := fit.tensors.tuning) is not None:
+        return {str(fit.setup.tuned): tuning.best}
     if (training := fit.tensors.training) is None:
         return {}
     return {"lr": training.lr, "n_iter": training.n_iter, "loss": training.losses[..., 1]}
@@ -97,7 +100,8 @@ def summary(fit: Estimates) -> Printed:
     names = fit.param_names
     lines = _quartiles(names, fit) if fit.shape else _estimates(names, fit)
     more = ", or raise max_iter=" if fit.setup.method == "gd" else " with no epochs="
+    remedies = _ADVICE if fit.tensors.training else _ADVICE | {Status.NOT_CONVERGED: _NOT_OPTIMAL}
     advice = [
-        f"{status.name}: {_ADVICE[status].format(more=more)}" for status in _statuses(fit.tensors) if status
+        f"{status.name}: {remedies[status].format(more=more)}" for status in _statuses(fit.tensors) if status
     ]
     return Printed("\n".join([headline(fit), *lines, *advice]))

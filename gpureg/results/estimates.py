@@ -200,6 +200,25 @@ class Estimates:
         """(...): the learning rate that gave an iterative fit's answer."""
         return None if self.tensors.training is None else self._out(self.tensors.training.lr)
 
+    def _tuned(self, name: str) -> Array | None:
+        tuning = self.tensors.tuning
+        return self._wide_out(tuning.best) if tuning is not None and self.setup.tuned == name else None
+
+    @property
+    def ridge(self) -> Array | None:
+        """(...), always float64: the ridge that `fit_cv` chose, if that was its grid."""
+        return self._tuned("ridge")
+
+    @property
+    def lasso(self) -> Array | None:
+        """Like `ridge`."""
+        return self._tuned("lasso")
+
+    @property
+    def cv_loss(self) -> Array | None:
+        """(..., K): the weighted mean squared error of `fit_cv` over all held-out rows, along its grid."""
+        return None if self.tensors.tuning is None else self._out(self.tensors.tuning.loss)
+
     @cached_property
     def _estimated(self) -> Estimated:
         values = self.tensors

@@ -17,7 +17,7 @@ from .estimates import Estimates
 from .values import TARGET
 
 # A key with one of these names takes that result's place.
-_FURTHER = ("sigma", "adj_r2", "df_resid", "status_name", "lr", "n_iter")
+_FURTHER = ("sigma", "adj_r2", "df_resid", "status_name", "lr", "n_iter", "ridge", "lasso")
 
 
 class Text(NamedTuple):
@@ -81,7 +81,9 @@ def named_results(fit: Estimates) -> dict[str, Any]:
         results |= {f"{field}_{name}": values[..., k] for k, name in enumerate(names)}
     results |= {field: on_host(getattr(fit, field)) for field in ("r2", "n_obs", "status", *_FURTHER[:3])}
     results["status_name"] = Text([status.name for status in Status], results["status"])
-    return results | {field: on_host(getattr(fit, field)) for field in _FURTHER[4:] if fit.tensors.training}
+    return results | {
+        field: on_host(own) for field in _FURTHER[4:] if (own := getattr(fit, field)) is not None
+    }
 
 
 def _array_keys(fit: Estimates, has_source: bool) -> dict[str, np.ndarray]:

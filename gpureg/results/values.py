@@ -1,15 +1,17 @@
 """What a fit holds: `Values` for each problem, and a `Setup` for them all."""
 
+import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..core.arrays import Array
+from ..core.arrays import Array, quiet
 from ..core.records import mapped
 from ..inputs.design import Design
 from ..inputs.labelling import Labelling
 from ..inputs.problems import Output
+from ..kernels.predictions import ANSWERED
 from ..kernels.records import Solution
 from .curves import Curves
 
@@ -51,6 +53,13 @@ class Levels(NamedTuple):
     hidden: Tensor  # (..., p) bool: the parameters that its cells do not determine
 
 
+class Tuning(NamedTuple):
+    """Of a cross-validated fit."""
+
+    best: Tensor  # the value of `Setup.tuned`
+    loss: Tensor  # (..., K): at each of `Setup.grid`
+
+
 class Values(NamedTuple):
     """Leading axes are the batch's, and floats are float64."""
 
@@ -71,6 +80,21 @@ class Values(NamedTuple):
     n_rows: Tensor | None = None  # of groups: the rows offered, used or not
     group: Tensor | None = None  # the position of each problem's label
     levels: Levels | None = None
+    tuning: Tuning | None = None
+
+    def failed(self, mask: Tensor, status: int) -> "Values":
+        """With these problems taken back, unless they have failed already."""
+        if not quiet(mask).any():
+            return self
+        mask = mask & ((ANSWERED >> self.status.int()) & 1).bool()
+        return self._replace(
+            params=self.params.masked_fill(mask[..., None], math.nan),
+            status=self.status.masked_fill(mask, status),
+            residual_norm=self.residual_norm.masked_fill(mask, math.nan),
+            r2=self.r2.masked_fill(mask, math.nan),
+            rank=None if self.rank is None else self.rank.masked_fill(mask, 0),
+            rounded=None,
+        )
 
     def reshaped(self, shape: tuple[int, ...]) -> "Values":
         """Values with one batch axis, as a batch of `shape`."""
@@ -109,7 +133,7 @@ class FittedFrame(NamedTuple):
 
 
 class Setup(NamedTuple):
-    method: str  # "exact", "sgd", "gd" or "rolling"
+    method: str  # "exact", "cv", "sgd", "gd" or "rolling"
     intercept: bool
     cov: str | None
     backend: str
@@ -124,3 +148,5 @@ class Setup(NamedTuple):
     curves: Curves | None = None  # a history too large to lay out before it is asked for
     is_sweep: bool = False  # whether the first axis runs over learning rates
     covariates: bool = False  # whether some were partialled out, with any intercept
+    tuned: str | None = None  # the penalty that cross-validation chose
+    grid: tuple[float, ...] = ()

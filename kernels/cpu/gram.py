@@ -4,12 +4,11 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numba.core.registry import cpu_target
 from torch import Tensor
 
-from ..records import Sums
-from .launch import address, inline
+from ..records import CPU, Sums, allocate
+from .launch import address, inline, kernel
 from .reader import BLOCK, PITCH, Reader, Span, is_poisoned
 from .simd import (
     Pointer,
@@ -182,9 +181,25 @@ def finish(reader: Reader, span: Span, sums: SumsView, slot: int, n_obs: int, sp
     pointer(sums.poisoned, np.int8(0))[slot] = not trace < math.inf and is_poisoned(reader, span, space)
 
 
+@inline
+def mirror(source: Pointer, pitch: int, width: int, target: Pointer, target_pitch: int) -> None:
+    """A lower triangle as a symmetric matrix, which may be in the same place."""
+    keep_loops()
+    for i in range(width):
+        for j in range(i + 1):
+            target[i * target_pitch + j] = target[j * target_pitch + i] = source[i * pitch + j]
+
+
+@kernel
+def mirror_all(source: int, pitch: int, count: int, width: int, target: int) -> None:
+    """`count` padded lower triangles as packed symmetric matrices."""
+    keep_loops()
+    for slot in range(count):
+        own = advance(pointer(target, 0.0), slot * width * width)
+        mirror(advance(pointer(source, 0.0), slot * pitch * pitch), pitch, width, own, width)
+
+
 def mirrored(gram: Tensor, width: int) -> Tensor:
-    """Padded lower triangles as symmetric (items, width, width)."""
-    own = gram.numpy()[:, :width, :width]  # torch's threads would spin afterwards, and slow the next kernel
-    return torch.from_numpy(
-        np.ascontiguousarray(np.where(np.tri(width, dtype=bool), own, own.swapaxes(1, 2)))
-    )
+    out = allocate((len(gram), width, width), CPU)
+    mirror_all(address(gram), gram.shape[-1], len(gram), width, address(out))
+    return out

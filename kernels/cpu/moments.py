@@ -6,7 +6,7 @@ import numpy as np
 
 from ..records import Sums
 from ..rows import Rows
-from .gram import Ahead, SumsView, add_gram, finish, gram_pitch, mirrored, places_of
+from .gram import Ahead, SumsView, add_gram, finish, gram_pitch, mirror_all, places_of, sums_values
 from .launch import inline, kernel, parallel_for, scratch
 from .narrow_moments import fill_narrow_sums, is_narrow, is_packed
 from .reader import (
@@ -23,6 +23,8 @@ from .reader import (
 from .shared_moments import has_shared_design, shared_design_of, subtract_gaps
 from .simd import Pointer, address_of, advance, keep_loops, pointer
 from .transpose import with_targets_in_rows
+
+_SUMS_IN_CACHE = 1 << 18  # float64 values
 
 
 @inline
@@ -101,16 +103,23 @@ def moments_cost(rows: Rows) -> float:
 
 def moments(rows: Rows) -> Sums:
     """The moments of each item, which has at most `piece_rows(rows)` rows."""
-    n_items, columns, pitch = rows.n_items, rows.n_features + 1, gram_pitch(rows.n_features)
-    sums = Sums.empty(n_items, rows.n_features, rows.device, pitch)
-    summer, view = Summer(rows), SumsView.of(sums)
+    n_items, width, pitch = rows.n_items, rows.n_features + 2, gram_pitch(rows.n_features)
+    sums, summer = Sums.empty(n_items, rows.n_features, rows.device), Summer(rows)
+    work_values = -(-summer.work_values // 8) * 8
 
     def task(first: int, last: int) -> None:
-        work = scratch(summer.work_values)
-        summer.fill(view, 0, first, last, work.address)
+        work = scratch(work_values + (last - first) * pitch * pitch)
+        view = SumsView.of(Sums._make(field[first:] for field in sums))
+        padded = work.address + 8 * work_values
+        summer.fill(view._replace(gram=padded, pitch=pitch), first, first, last, work.address)
+        mirror_all(padded, pitch, last - first, width, view.gram)
 
-    parallel_for(task, n_items, moments_cost(rows))
-    return sums._replace(gram=mirrored(sums.gram, columns + 1))
+    parallel_for(task, n_items, moments_cost(rows), items_in_cache(rows.n_features))
+    return sums
+
+
+def items_in_cache(n_features: int) -> int:
+    return max(1, _SUMS_IN_CACHE // sums_values(n_features) // 8) * 8
 
 
 def piece_rows(rows: Rows) -> int:

@@ -166,6 +166,21 @@ def load(_: Any, source: Any, offset: Any, like: Any) -> Any:
 
 
 @intrinsic
+def load_part(_: Any, source: Any, offset: Any, like: Any, count: Any) -> Any:
+    """The first `count` of those elements, then zeros. The others are not touched, and need not exist."""
+
+    def emit(e: _Emitter) -> Any:
+        places, counts = e.elements(like.width), VectorType(types.int64, like.width)
+        inside = e.builder.icmp_signed("<", e.llvm(counts)(list(range(like.width))), e.vector(3, counts))
+        arguments = places, _INT32(1), inside, e.llvm(like)([0.0] * like.width)
+        signature = ir.FunctionType(e.llvm(like), [argument.type for argument in arguments])
+        name = f"llvm.masked.load.v{like.width}f64.p0"
+        return e.builder.call(cgutils.get_or_insert_function(e.builder.module, signature, name), arguments)
+
+    return _emits(like(source, offset, like, count), emit)
+
+
+@intrinsic
 def store(_: Any, target: Any, offset: Any, vector: Any) -> Any:
     return _emits(
         types.none(target, offset, vector),
@@ -257,17 +272,36 @@ def with_lane(_: Any, vector: Any, position: Any, value: Any) -> Any:
 
 
 @intrinsic
-def total(_: Any, vector: Any) -> Any:
-    """The sum of the lanes, by halves."""
+def shifted_up(_: Any, vector: Any) -> Any:
+    """A zero, then all the lanes but the last."""
+    order = [vector.width, *range(vector.width - 1)]
+    return _emits(
+        vector(vector), lambda e: e.shuffle(e.values[0], e.llvm(vector)([0.0] * vector.width), order)
+    )
 
+
+def _by_halves(vector: Any, combine: Callable[[Any, Any, Any], Any]) -> Any:
     def emit(e: _Emitter) -> Any:
         value = e.values[0]
         while half := value.type.count // 2:
-            low, high = (e.shuffle(value, value, range(first, first + half)) for first in (0, half))
-            value = e.builder.fadd(low, high)
+            value = combine(
+                e.builder, *(e.shuffle(value, value, range(first, first + half)) for first in (0, half))
+            )
         return e.builder.extract_element(value, _INT32(0))
 
     return _emits(vector.dtype(vector), emit)
+
+
+@intrinsic
+def total(_: Any, vector: Any) -> Any:
+    """The sum of the lanes."""
+    return _by_halves(vector, ir.IRBuilder.fadd)
+
+
+@intrinsic
+def largest(_: Any, vector: Any) -> Any:
+    """Of lanes that are not NaN."""
+    return _by_halves(vector, lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 
 
 @intrinsic

@@ -5,35 +5,44 @@ from collections.abc import Callable
 from ..records import CPU, Rule, RuleView, Solution
 from ..rows import Rows
 from .factor import factor_cost, factor_values, fill_solution, lanes_for
-from .gram import gram_pitch, sums_at, sums_values
+from .gram import SumsView, gram_pitch, sums_at, sums_values
 from .launch import addresses, is_small, parallel_for, scratch
-from .moments import Summer, moments_cost, piece_rows, plain_summer
+from .moments import Summer, items_in_cache, moments_cost, piece_rows, plain_summer
 from .reader import PITCH, layout_of, reader_of
 
 ABSENT = 0
 
-_SUMS_IN_CACHE = 1 << 18  # float64 values
+
+def _work_values(*needs: int) -> int:
+    return -(-max(needs) // 8) * 8
 
 
-def _work_values(summer_values: int, n_features: int) -> int:
-    return -(-max(summer_values, factor_values(n_features)) // 8) * 8
-
-
-def solve(rows: Rows, rule: Rule) -> Solution:
-    """The same as `factor(moments(rows), rule)`."""
-    n_items, d, summer = rows.n_items, rows.n_features, Summer(rows)
-    solution, work_values = Solution.empty((n_items,), d, rule, CPU), _work_values(summer.work_values, d)
-    operands = d, addresses(RuleView.of(rule, CPU)), addresses(solution)
+def through_cache(
+    rows: Rows, finish: Callable[[SumsView, int, int, int], None], n_values: int, cost: float
+) -> None:
+    """Call `finish(sums, first, last, scratch)` on runs of items. It takes `n_values`, and `cost` each."""
+    d, summer = rows.n_features, Summer(rows)
+    work_values = _work_values(summer.work_values, n_values)
 
     def task(first: int, last: int) -> None:
         space = scratch(work_values + (last - first) * sums_values(d))
         sums = sums_at(space.address + 8 * work_values, last - first, d)
         summer.fill(sums, first, first, last, space.address)
-        fill_solution(sums, first, first, last, *operands, space.address, lanes_for(d))
+        finish(sums, first, last, space.address)
 
-    parallel_for(
-        task, n_items, moments_cost(rows) + factor_cost(d), max(1, _SUMS_IN_CACHE // sums_values(d) // 8) * 8
-    )
+    parallel_for(task, rows.n_items, moments_cost(rows) + cost, items_in_cache(d))
+
+
+def solve(rows: Rows, rule: Rule) -> Solution:
+    """The same as `factor(moments(rows), rule)`."""
+    d = rows.n_features
+    solution = Solution.empty((rows.n_items,), d, rule, CPU)
+    operands = d, addresses(RuleView.of(rule, CPU)), addresses(solution)
+
+    def finish(sums: SumsView, first: int, last: int, space: int) -> None:
+        fill_solution(sums, first, first, last, *operands, space, lanes_for(d))
+
+    through_cache(rows, finish, factor_values(d), factor_cost(d))
     return solution
 
 
@@ -46,7 +55,7 @@ def prepared(rows: Rows, rule: Rule, out: Solution) -> Callable[..., None] | Non
     n_items, d, reader = rows.n_items, rows.n_features, reader_of(rows)
     if rows.longest > piece_rows(rows) or not is_small(n_items, moments_cost(rows) + factor_cost(d)):
         return None
-    work_values, lanes = _work_values(gram_pitch(d) * PITCH, d), lanes_for(d)
+    work_values, lanes = _work_values(gram_pitch(d) * PITCH, factor_values(d)), lanes_for(d)
     n_values, layout = work_values + n_items * sums_values(d), layout_of(reader)
     view, (summer, extra) = addresses(RuleView.of(rule, CPU)), plain_summer(rows, reader)
     shift, gram, squares, n_obs, poisoned, pitch = like = sums_at(8 * work_values, n_items, d)

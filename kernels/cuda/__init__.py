@@ -4,8 +4,10 @@ from .backward import fit_forms, pull_back
 from .cross import cross
 from .descent import descend
 from .factor import factor
+from .folds import fold_losses
 from .inference import t_tests
 from .launch import wait
+from .limited import factor_limited, solve_limited
 from .loss import loss_sums
 from .merge import merge
 from .moments import moments, piece_rows
@@ -33,8 +35,10 @@ __all__ = [
     "direct_rows",
     "each_item",
     "factor",
+    "factor_limited",
     "finish_targets",
     "fit_forms",
+    "fold_losses",
     "join",
     "longest_run",
     "loss_sums",
@@ -55,6 +59,7 @@ __all__ = [
     "scan",
     "sgd",
     "solve",
+    "solve_limited",
     "summarise",
     "t_tests",
     "takes_sandwich",

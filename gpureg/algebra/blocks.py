@@ -1,0 +1,128 @@
+"""Rows as padded float64 tensors, for the methods that are matrix products. Autograd can follow these."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels.rows import Rows
+
+_CPU_BYTES, _GPU_BYTES = 1 << 23, 1 << 27  # of x or y in a block
+
+
+class Block(NamedTuple):
+    """D designs of n rows, each with T targets. Rows that are not used are zero throughout."""
+
+    x: Tensor  # (D, n, d)
+    weights: Tensor  # (D, n)
+    poisoned: Tensor  # (D,) bool
+    labels: Tensor | None  # (D, n)
+    targets: Callable[[], Iterator[tuple[Tensor, Tensor]]]  # gives some items, (D, T), and their y, (D, T, n)
+
+
+def block_bytes(device: torch.device) -> int:
+    return _CPU_BYTES if device.type == "cpu" else _GPU_BYTES
+
+
+def _cleaned(rows: Rows, present: Tensor | None, device: torch.device) -> tuple[Tensor, ...]:
+    """The x, y, weights and poisoned of dense `rows`, of which those that are not `present` are padding."""
+    x, y = (own.to(device).double() for own in rows[:2])
+    weights = torch.ones_like(y) if rows.weights is None else rows.weights.to(device).double()
+    weights = weights if present is None else weights.where(present.to(device), 0.0)
+    is_clean = (x.detach().sum(-1) + y.detach() + weights.detach()).isfinite() & (weights > 0)
+    if is_clean.all():
+        return x, y, weights, ~is_clean.all(1)
+    has_nan = x.isnan().any(-1) | y.isnan() | weights.isnan()
+    poisoned = ((weights != 0) & ~is_clean & ~(has_nan & rows.omit_nan)).any(1)
+    return x.where(is_clean[..., None], 0.0), y.where(is_clean, 0.0), weights.where(is_clean, 0.0), poisoned
+
+
+def _key(rows: Rows, problems: Tensor) -> tuple[Tensor, ...]:
+    return (
+        torch.unravel_index(problems, rows.y.shape[:-1])
+        if rows.y.ndim > 2
+        else (problems,)[: rows.y.ndim - 1]
+    )
+
+
+def _of_items(rows: Rows, items: Tensor, device: torch.device) -> Block:
+    key: tuple[Tensor | slice | None, ...] = _key(rows, items) or (None,)
+    present = None
+    if rows.starts is not None and rows.stops is not None:
+        starts, stops = rows.starts[items, None], rows.stops[items, None]
+        positions = starts + torch.arange(int((stops - starts).max()), device=rows.device)
+        present = positions < stops
+        positions = positions * present
+        key = (positions if rows.index is None else rows.index[positions],)
+    elif rows.y.ndim == 2 and int(items[-1] - items[0]) == len(items) - 1:  # they are sorted
+        key = (slice(int(items[0]), int(items[-1]) + 1),)
+    x, y, weights, labels = (None if own is None else own[key] for own in (*rows[:3], rows.labels))
+    x, y, weights, poisoned = _cleaned(Rows(x, y, weights, 0, rows.omit_nan), present, device)  # type: ignore[arg-type]
+    labels = None if labels is None else labels[..., 0].to(device)
+    return Block(x, weights, poisoned, labels, lambda: iter([(items[:, None], y[:, None])]))
+
+
+def _shared(rows: Rows, device: torch.device, budget: float) -> tuple[Block, Tensor]:
+    """The block of the targets that have no gap of their own, and the other items."""
+    first, every = (0,) * (rows.y.ndim - 1), torch.arange(rows.n_items, device=rows.device)
+    x, weights, labels = (
+        None if own is None else own[first][None] for own in (rows.x, rows.weights, rows.labels)
+    )
+    design = Rows(x, rows.y.new_zeros(1, rows.longest), weights, 0, rows.omit_nan)  # type: ignore[arg-type]
+    x, _, weights, poisoned = _cleaned(design, None, device)
+    step, used = max(1, int(min(budget / (8 * max(1, rows.longest)), rows.n_items))), weights[0] > 0
+    is_whole = bool(used.all())
+
+    def y_of(items: Tensor) -> Tensor:
+        is_run = rows.y.ndim == 2 and int(items[-1] - items[0]) == len(items) - 1
+        y = rows.y[int(items[0]) : int(items[-1]) + 1] if is_run else rows.y[_key(rows, items)]
+        return y.to(device) if is_whole else y.to(device).where(used, 0)
+
+    is_complete = torch.cat([y_of(some).detach().sum(1).isfinite() for some in every.split(step)]).to(
+        rows.device
+    )
+
+    def targets() -> Iterator[tuple[Tensor, Tensor]]:
+        for some in every[is_complete].split(step) if is_complete.any() else ():
+            yield some[None], y_of(some).double()[None]
+
+    labels = None if labels is None else labels[..., 0].to(device)
+    return Block(x, weights, poisoned, labels, targets), every[~is_complete]
+
+
+def has_one_design(rows: Rows) -> bool:
+    return rows.n_items > 1 and all(map(rows.shares, (rows.x, rows.weights, rows.labels)))
+
+
+def blocks_of(
+    rows: Rows, device: torch.device, extra_columns: int = 0, at_once: bool = False
+) -> Iterator[Block]:
+    """Every item of a whole dense batch or a table's groups, on `device`, with little padding.
+
+    The work on a block takes `extra_columns` for each row. `at_once` makes as few blocks as there can be,
+    since the backward pass of each costs as much as the whole input.
+    """
+    budget, items = (
+        math.inf if at_once else block_bytes(device),
+        torch.arange(rows.n_items, device=rows.device),
+    )
+    if has_one_design(rows):
+        block, items = _shared(rows, device, budget)
+        yield block
+    sizes = rows.lengths()[items].double().log2().ceil().clamp(min=0)
+    for size in sizes.unique().tolist():
+        alike = items[sizes == size]
+        item_bytes = 8 * max(1, min(rows.longest, 2**size)) * (rows.n_features + 2 + extra_columns)
+        of_items = functools.partial(_of_items, rows, device=device)
+        yield from map(of_items, alike.split(max(1, int(min(budget / item_bytes, len(alike))))))
+
+
+def centred(values: Tensor, weights: Tensor, intercept: bool) -> tuple[Tensor, Tensor]:
+    """(D, n, k) less their weighted means, (D, 1, k), which are zero without an intercept."""
+    if not intercept:
+        return values, values.new_zeros(len(values), 1, values.shape[2])
+    mean = (weights / weights.sum(1, keepdim=True).clamp(min=2.0**-1000))[:, None] @ values
+    return values - mean, mean

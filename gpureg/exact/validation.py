@@ -1,0 +1,169 @@
+"""Cross-validation: each problem's loss at every penalty of a grid, and its fit at the best."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..algebra import folds as by_moments
+from ..algebra.blocks import has_one_design
+from ..algebra.data import Data
+from ..algebra.local import LocalData
+from ..algebra.spectral import spectral_losses
+from ..algebra.sums import sums_bytes
+from ..core.arrays import quiet, unexpanded
+from ..core.backends import kernels_for
+from ..core.chunks import map_items
+from ..core.operators import records_gradients
+from ..core.records import mapped, put
+from ..inputs.problems import Problems, problems_of
+from ..inputs.shapes import check_width
+from ..inputs.spec import Inputs, Spec
+from ..kernels.records import Rule, Solution, Sums
+from ..kernels.rows import Rows
+from ..kernels.rules import NOT_CONVERGED, TOO_FEW_ROWS
+from ..results.fit import Fit, fit_of
+from ..results.values import Tuning, values_of
+from .local import solve_any
+from .values import solve_data
+
+# The most features for which a Cholesky factor at each ridge is quicker than one decomposition.
+_WIDEST_SHARED, _WIDEST_SHORT, _WIDEST_TALL = 16, 32, 256
+
+
+class _Summed(LocalData):
+    """Rows whose sums are known, so that only repair reads them."""
+
+    def __init__(self, rows: Rows, sums: Sums) -> None:
+        super().__init__(rows, rows.device)
+        self._sums = sums
+
+    sums, first_pass = Data.sums, Data.first_pass
+
+
+class _Found(NamedTuple):
+    loss: Tensor
+    solution: Solution | None = None
+
+
+class Search(NamedTuple):
+    """Without `n_folds` the folds are the labels `Inputs.folds`, or else single rows."""
+
+    tuned: str  # "ridge" or "lasso"
+    grid: tuple[float, ...]
+    n_folds: int | None
+
+    def _at(self, rule: Rule, values: Tensor) -> Rule:
+        """With one of `values` for each item."""
+        if self.tuned == "ridge":
+            return rule._replace(ridge=values.contiguous())
+        assert rule.limits is not None
+        own, values = torch.broadcast_tensors(unexpanded(rule.limits), unexpanded(values)[:, None])
+        return rule._replace(
+            limits=torch.cat([own[:, :-2], values[:, :1], own[:, -1:]], 1).expand_as(rule.limits)
+        )
+
+    def _best(self, loss: Tensor) -> Tensor:
+        """The first of equals, and of none."""
+        own = quiet(loss)
+        places = (own if (own >= 0).all() else quiet(loss.nan_to_num(math.inf))).argmin(1)
+        return torch.as_tensor(quiet(loss.new_tensor(self.grid))[places])
+
+    def _by_moments(self, problems: Problems, solves: bool) -> _Found:
+        def job(rows: Rows, items: slice) -> _Found:
+            rule, grid = (
+                problems.rule_for(items, rows.device),
+                torch.tensor(self.grid, dtype=torch.float64, device=rows.device),
+            )
+            folds = (
+                by_moments.by_label(rows)
+                if self.n_folds is None
+                else by_moments.in_blocks(rows, self.n_folds)
+            )
+            if rule.limits is None:
+                loss = kernels_for(rows.device).fold_losses(
+                    folds.totals, folds.sums, folds.offsets, grid, rule.intercept
+                )
+            else:
+                loss = by_moments.limited_losses(
+                    folds, (self._at(rule, value.expand(rows.n_items)) for value in grid)
+                )
+            data, rule = _Summed(rows._replace(labels=None), folds.totals), self._at(rule, self._best(loss))
+            return _Found(loss, solve_data(data, rule, problems.spec) if solves else None)
+
+        rows = problems.rows
+        n_folds = self.n_folds or 1
+        if rows.labels is not None and rows.y.numel():
+            n_folds = min(rows.longest, int(unexpanded(rows.labels).max()) + 1)
+        item_bytes = (n_folds + 2) * sums_bytes(rows) * (1 if problems.limits is None else 8) + 16 * len(
+            self.grid
+        )
+        costs = {"item_bytes": item_bytes, "row_bytes": 48 if self.n_folds is None else 12 + rows.n_features}
+        return map_items(rows, problems.device, job, passes=2 + len(self.grid) / 4, **costs)  # type: ignore[arg-type]
+
+    def _is_spectral(self, problems: Problems) -> bool:
+        rows = problems.rows
+        if self.n_folds is None and rows.labels is None:
+            return True
+        widest = _WIDEST_SHORT if rows.longest < rows.n_features else _WIDEST_TALL
+        return problems.limits is None and rows.n_features > (
+            _WIDEST_SHARED if has_one_design(rows) else widest
+        )
+
+    def _solved(self, problems: Problems, best: Tensor, is_recorded: bool) -> Solution:
+        """The targets of one wide design that chose the same ridge share its factor."""
+        rule, rows = self._at(problems.rule, best), problems.rows._replace(labels=None)
+        problems = problems._replace(rows=rows, ridge=rule.ridge, limits=rule.limits)
+        if (
+            is_recorded
+            or not has_one_design(rows)
+            or rows.n_features <= _WIDEST_SHARED
+            or problems.origin is not None
+        ):
+            return solve_any(problems)
+        solution, first = None, (0,) * (rows.y.ndim - 1)
+        for value in best.unique():
+            for items in (best == value).nonzero()[:, 0].split(max(1, (1 << 25) // max(1, rows.longest))):
+                y = rows.y[torch.unravel_index(items, rows.y.shape[:-1])]
+                x = rows.x[first].expand(*y.shape, -1)
+                weights = None if rows.weights is None else rows.weights[first].expand_as(y)
+                own = solve_any(
+                    problems._replace(rows=rows._replace(x=x, y=y, weights=weights), ridge=best[items])
+                )
+                solution = solution or mapped(
+                    lambda field: field.new_empty(len(best), *field.shape[1:]), own._replace(rounded=None)
+                )
+                put(solution, items, own)
+        assert solution is not None
+        return solution
+
+    def fit(self, inputs: Inputs, spec: Spec) -> Fit:
+        spec = spec._replace(min_obs=max(spec.min_obs, self.n_folds or 2))
+        # The largest value stands in for the grid, so that the problems have a place for it.
+        options = {**inputs.per_problem, self.tuned: max(self.grid) or 1.0}
+        problems = problems_of(
+            inputs._replace(per_problem=options), spec, differentiable=True, may_be_wide=True
+        )
+        if problems.limits is not None or not min(self.grid):
+            check_width(problems.sources[0].shape)
+        is_recorded = records_gradients(*problems.sources)
+        with torch.no_grad():
+            plain = problems._replace(rows=mapped(Tensor.detach, problems.rows))
+            if self._is_spectral(problems):
+                grid = torch.tensor(self.grid, dtype=torch.float64)
+                loss, solution = (
+                    spectral_losses(plain.rows, plain.device, grid, self.n_folds, spec.intercept),
+                    None,
+                )
+            else:
+                loss, solution = self._by_moments(plain, not is_recorded)
+        best = self._best(loss)
+        values = values_of(solution or self._solved(problems, best, is_recorded), None)
+        values = values.failed(torch.as_tensor(~(quiet(loss) < math.inf).any(1)), TOO_FEW_ROWS)
+        is_lost = (quiet(values.status) >= TOO_FEW_ROWS) & (quiet(values.status) != NOT_CONVERGED)
+        tuning = Tuning(best.clone(), loss)
+        quiet(tuning.best)[is_lost] = quiet(loss)[is_lost] = math.nan
+        return fit_of(problems, values._replace(tuning=tuning), "cv").with_setup(
+            tuned=self.tuned, grid=self.grid
+        )

@@ -1,0 +1,69 @@
+"""The rules that work on one item at a time, compiled with an item in each program."""
+
+import triton
+import triton.language as tl
+
+from ..math import active_set, binder, ridge_path
+from ..math.lanes import Work
+from . import rules
+
+
+@triton.jit
+def _row(source: tl.tensor, place: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    return tl.load(source + place + lanes)
+
+
+@triton.jit
+def _row_part(source: tl.tensor, place: tl.tensor, lanes: tl.tensor, count: tl.tensor) -> tl.tensor:
+    return tl.load(source + place + lanes, mask=lanes < count, other=0.0)
+
+
+@triton.jit
+def _set_row(target: tl.tensor, place: tl.tensor, lanes: tl.tensor, value: tl.tensor) -> None:
+    tl.store(target + place + lanes, value)
+
+
+@triton.jit
+def _entry(source: tl.tensor, place: tl.tensor) -> tl.tensor:
+    return tl.load(source + place)
+
+
+@triton.jit
+def _set_entry(target: tl.tensor, place: tl.tensor, value: tl.tensor) -> None:
+    tl.debug_barrier()
+    tl.store(target + place, value)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _lane_sum(value: tl.tensor) -> tl.tensor:
+    return tl.sum(value, 0)
+
+
+@triton.jit
+def _lane_max(value: tl.tensor) -> tl.tensor:
+    return tl.max(value, 0)
+
+
+@triton.jit
+def _whole(value: tl.tensor) -> tl.tensor:
+    return value.to(tl.int32)
+
+
+@triton.jit
+def _sync() -> None:
+    tl.debug_barrier()
+
+
+@triton.jit
+def work_at(space: tl.tensor, d: tl.tensor, pitch: tl.tensor, LANES: tl.constexpr) -> Work:
+    return Work(space, tl.arange(0, LANES), d * 0 + LANES, d, pitch, tl.full((), 0.0, tl.float64))
+
+
+_PRIMITIVES = {
+    **{name: getattr(rules.RANK, name) for name in ("where", "abs", "sqrt", "fma", "tl", "Real", "Mask")},
+    **{"row": _row, "row_part": _row_part, "set_row": _set_row, "entry": _entry, "set_entry": _set_entry},
+    **{"lane_sum": _lane_sum, "lane_max": _lane_max, "whole": _whole, "sync": _sync, "Work": Work},
+    **{"choose": rules.RANK.where, "root": rules.RANK.sqrt},
+}
+ACTIVE_SET, RIDGE_PATH = map(binder(triton.jit, tl.constexpr, _PRIMITIVES), (active_set, ridge_path))

@@ -1,0 +1,365 @@
+"""Least squares with an L1 penalty, bounds and a fixed sum, from moments, by a primal active-set method.
+
+It minimises b'Gb / 2 - c'b + penalty |b|. A coefficient is *free*, with a slope of zero, or is held where it
+is. The held one with the steepest slope moves, and the free ones follow so as to keep theirs, until it is
+free too or reaches a bound or zero. A free one that gets to one first is held there. This is Dantzig's method
+for quadratic programmes. Its *tableau* is G swept on the free coefficients (Goodnight, 1979), with a last
+row for the sum, so a step costs d^2 however correlated the columns are. Rounding builds up in the tableau,
+so the slopes are then taken from G again, and another round starts from there if they are not yet flat.
+"""
+
+from ..rules import (
+    ILL_CONDITIONED,
+    LARGEST_SQUARES,
+    NONFINITE,
+    NOT_CONVERGED,
+    OK,
+    SMALLEST_SQUARES,
+    TOO_FEW_ROWS,
+)
+from .lanes import (
+    Work,
+    choose,
+    entry,
+    lane_max,
+    lane_sum,
+    root,
+    row,
+    row_part,
+    set_entry,
+    set_row,
+    sync,
+    whole,
+)
+from .primitives import Mask, Real, fma, sqrt, where
+
+# The runs of `Work.space`. G and then c take d + 1 from _GRAM on, and so does the tableau after them.
+COEF, _SLOPE, _STATE, _NORM, _LOW, _HIGH, _FLOOR, _CEILING, _COLUMN, _MEAN, _GRAM = range(11)
+_HELD, _FREE, _STUCK = 0.0, 1.0, 2.0
+
+_FLAT = 2.0**-46  # of the largest that a slope's terms could be: no more than its rounding
+_OPTIMAL = 2.0**-27  # of the largest that the slope itself could be
+_LEAST_PIVOT = 2.0**-46  # of a diagonal entry of G
+_LEAST_CENTRED = 2.0**-20  # of a column's squares about its shift
+_MOST_ROUNDS = 8
+
+
+def n_runs(d: int) -> int:
+    return _GRAM + 2 * (d + 1)
+
+
+def _get(work: Work, run: int, first: int) -> Real:
+    return row(work.space, run * work.pitch + first, work.lanes)
+
+
+def _set(work: Work, run: int, first: int, value: Real) -> None:
+    set_row(work.space, run * work.pitch + first, work.lanes, value)
+
+
+def _one(work: Work, run: int, k: int) -> Real:
+    return entry(work.space, run * work.pitch + k)
+
+
+def _set_one(work: Work, run: int, k: int, value: Real) -> None:
+    set_entry(work.space, run * work.pitch + k, value)
+
+
+def _clipped(value: Real, low: Real, high: Real) -> Real:
+    return where(value < low, low, where(value > high, high, value))
+
+
+def _load(work: Work, gram: Real, pitch: int, shift: Real, limits: Real, ridge: Real, pull: Real) -> None:
+    """`pull` is the total weight if there is no intercept, and else zero."""
+    d, lanes, weight = work.d, work.lanes, entry(gram, 0)
+    sync()
+    for first in range(0, work.pitch, work.step):
+        offset = row_part(gram, 1 + first, lanes, d - first) / weight
+        low, high = row_part(limits, first, lanes, d - first), row_part(limits, d + first, lanes, d - first)
+        _set(work, _COLUMN, first, offset)
+        _set(work, _MEAN, first, row_part(shift, first, lanes, d - first) + offset)
+        _set(work, _LOW, first, low)
+        _set(work, _HIGH, first, high)
+        _set(work, COEF, first, _clipped(where(low < 0.0, 0.0, low), low, high))
+    sync()
+    for i in range(d + 1):
+        total = entry(gram, i + 1)
+        mean = (entry(shift, i) + total / weight) * pull
+        for first in range(0, work.pitch, work.step):
+            value = row_part(gram, (i + 1) * pitch + 1 + first, lanes, d - first)
+            value = fma(_get(work, _MEAN, first), mean, fma(_get(work, _COLUMN, first), -total, value))
+            _set(
+                work,
+                _GRAM + i,
+                first,
+                where((lanes + first == i) & (lanes + first < d), value + ridge, value),
+            )
+    sync()
+
+
+def _squares_of(gram: Real, pitch: int, shift: Real, squares: Real, i: int, pull: Real) -> tuple[Real, Mask]:
+    """A column's entry on G's diagonal, without the ridge, and whether it has kept its digits."""
+    weight, total, most = entry(gram, 0), entry(gram, i + 1), entry(squares, i)
+    mean = entry(shift, i) + total / weight
+    own = entry(gram, (i + 1) * (pitch + 1)) - total * (total / weight) + mean * mean * pull
+    is_zero = (own == 0.0) & (total == 0.0) & ((mean == 0.0) | (pull == 0.0))
+    return own, (own >= most * _LEAST_CENTRED) & (own < LARGEST_SQUARES) & (
+        (own > SMALLEST_SQUARES) | is_zero
+    )
+
+
+def _meet_sum(work: Work, wanted: Real) -> None:
+    """Share out what the coefficients lack of their sum, as far as their bounds allow."""
+    lacking = wanted
+    for first in range(0, work.pitch, work.step):
+        lacking -= lane_sum(_get(work, COEF, first))
+    k = work.d * 0
+    while (k < work.d) & (lacking != 0.0):
+        value, low, high = _one(work, COEF, k), _one(work, _LOW, k), _one(work, _HIGH, k)
+        moved = value + lacking
+        kept = choose(moved < low, low, choose(moved > high, high, moved))
+        _set_one(work, COEF, k, kept)
+        lacking, k = moved - kept, k + 1
+
+
+def _take_slopes(work: Work, multiplier: Real) -> tuple[Real, Real, Real]:
+    """Set them from G. Returns b'Gb - 2c'b, b'b, and the sum of each coefficient's size times its norm."""
+    change, squares, terms = work.zero, work.zero, work.zero
+    for first in range(0, work.pitch, work.step):
+        target, coef = _get(work, _GRAM + work.d, first), _get(work, COEF, first)
+        slope = -target
+        for i in range(work.d):
+            slope = fma(_get(work, _GRAM + i, first), _one(work, COEF, i), slope)
+        _set(work, _SLOPE, first, slope + multiplier)
+        _set(work, _STATE, first, where(coef == coef, _HELD, coef))
+        change += lane_sum(coef * (slope - target))
+        squares += lane_sum(coef * coef)
+        terms += lane_sum(abs(coef) * _get(work, _NORM, first))
+    sync()
+    return change, squares, terms
+
+
+def _steepest(work: Work, penalty: Real) -> tuple[Real, Real]:
+    """Of the held coefficients: the steepest fall that one is allowed, over its norm, and its number."""
+    best = _get(work, _STATE, 0) * 0.0
+    place = best
+    for first in range(0, work.pitch, work.step):
+        coef, slope = _get(work, COEF, first), _get(work, _SLOPE, first)
+        up = where(coef < _get(work, _HIGH, first), where(coef < 0.0, penalty, -penalty) - slope, 0.0)
+        down = where(coef > _get(work, _LOW, first), where(coef > 0.0, penalty, -penalty) + slope, 0.0)
+        fall = where(up > down, up, down) / _get(work, _NORM, first)
+        is_better = (fall > best) & (_get(work, _STATE, first) == _HELD)
+        best, place = where(is_better, fall, best), where(is_better, work.lanes + first, place)
+    steepest = lane_max(best)
+    return steepest, lane_max(where(best == steepest, place, 0.0))
+
+
+def _sweep(work: Work, k: int, sign: Real) -> None:
+    """Free a coefficient if `sign` is 1, or hold it if -1."""
+    tableau = _GRAM + work.d + 1
+    unit = 1.0 / _one(work, tableau + k, k)
+    sync()
+    for first in range(0, work.pitch, work.step):
+        _set(work, _COLUMN, first, _get(work, tableau + k, first))
+    sync()
+    for first in range(0, work.pitch, work.step):
+        is_own, scaled = work.lanes + first == k, _get(work, _COLUMN, first) * -unit
+        factors = where(is_own, unit * sign, scaled)
+        for i in range(work.d + 1):
+            before = where(is_own, 0.0, _get(work, tableau + i, first))
+            _set(work, tableau + i, first, fma(factors, _one(work, _COLUMN, i), before))
+        _set(work, tableau + k, first, where(is_own, -unit, scaled * -sign))
+        _set(work, _STATE, first, where(is_own, (sign + 1.0) * 0.5, _get(work, _STATE, first)))
+    sync()
+
+
+def _set_off(work: Work, k: int, penalty: Real) -> tuple[Real, Real]:
+    """Set a coefficient's floor and ceiling on its way down the slope. Returns that way's sign, and what
+    the penalty adds to the slope there."""
+    coef, slope = _one(work, COEF, k), _one(work, _SLOPE, k)
+    low, high = _one(work, _LOW, k), _one(work, _HIGH, k)
+    rises = (coef < high) & (slope < choose(coef < 0.0, penalty, -penalty))
+    is_positive = (coef > 0.0) | ((coef == 0.0) & rises)
+    _set_one(work, _FLOOR, k, choose((penalty > 0.0) & is_positive & (low < 0.0), work.zero, low))
+    _set_one(work, _CEILING, k, choose((penalty > 0.0) & ~is_positive & (high > 0.0), work.zero, high))
+    return choose(rises, work.zero + 1.0, work.zero - 1.0), choose(is_positive, penalty, -penalty)
+
+
+def _multiplier_rate(work: Work, k: int) -> Real:
+    """How fast the sum's multiplier must change for the free coefficients to make up for coefficient k."""
+    tableau, own, of_sum = _GRAM + work.d + 1, work.zero + 1.0, work.zero
+    for first in range(0, work.pitch, work.step):
+        is_free = _get(work, _STATE, first) == _FREE
+        own -= lane_sum(where(is_free, _get(work, tableau + k, first), 0.0))
+        of_sum += lane_sum(where(is_free, _get(work, tableau + work.d, first), 0.0))
+    return own / of_sum
+
+
+def _blocker(work: Work, k: int, sign: Real, rate: Real) -> tuple[Real, Real, Real]:
+    """Set the column of changes for each unit that coefficient k moves. Returns how far it can move before a
+    coefficient gets to its floor or ceiling, which one that is, and the curvature on the way."""
+    tableau, coef = _GRAM + work.d + 1, _get(work, COEF, 0)
+    nearest, place = where(coef == coef, work.zero - 1.0, coef) / work.zero, coef * 0.0  # negated
+    for first in range(0, work.pitch, work.step):
+        column = fma(_get(work, tableau + work.d, first), rate, _get(work, tableau + k, first)) * sign
+        _set(work, _COLUMN, first, column)
+        is_own = work.lanes + first == k
+        speed = where(is_own, sign, where(_get(work, _STATE, first) == _FREE, -column, 0.0))
+        end = where(speed > 0.0, _get(work, _CEILING, first), _get(work, _FLOOR, first))
+        room = (_get(work, COEF, first) - end) / speed
+        is_nearer = (speed != 0.0) & (room > nearest)
+        nearest, place = where(is_nearer, room, nearest), where(is_nearer, work.lanes + first, place)
+    sync()
+    room = lane_max(nearest)
+    return -room, lane_max(where(nearest == room, place, 0.0)), _one(work, _COLUMN, k) * sign
+
+
+def _move(work: Work, k: int, sign: Real, length: Real, blocker: Real) -> None:
+    """The `blocker`, unless it is -1, lands exactly on its floor or ceiling."""
+    sync()
+    for first in range(0, work.pitch, work.step):
+        column, coef, is_free = (
+            _get(work, _COLUMN, first),
+            _get(work, COEF, first),
+            _get(work, _STATE, first) == _FREE,
+        )
+        floor, ceiling, is_own = (
+            _get(work, _FLOOR, first),
+            _get(work, _CEILING, first),
+            work.lanes + first == k,
+        )
+        speed = where(is_own, sign, -column)
+        moved = _clipped(fma(speed, length, coef), floor, ceiling)
+        moved = where(work.lanes + first == blocker, where(speed > 0.0, ceiling, floor), moved)
+        _set(work, COEF, first, where(is_free | is_own, moved, coef))
+        _set(work, _SLOPE, first, fma(where(is_free, 0.0, column), length, _get(work, _SLOPE, first)))
+    sync()
+
+
+def _descend(work: Work, penalty: Real, lift: Real, flat: Real, multiplier: Real) -> Real:
+    """One round, from a tableau with nothing free. Returns the multiplier.
+
+    `lift` is positive if the sum is fixed. It is added to every entry of G, which changes no step that keeps
+    the sum, and lets the tableau free columns that only the sum tells apart.
+    """
+    d, tableau = work.d, _GRAM + work.d + 1
+    for i in range(d + 1):
+        for first in range(0, work.pitch, work.step):
+            is_inside, value = work.lanes + first < d, _get(work, _GRAM + i, first) + lift
+            of_sum = where(work.lanes + first == d, choose(i < d, work.zero + 1.0, work.zero), 0.0)
+            _set(work, tableau + i, first, where(is_inside, where(i < d, value, 1.0), of_sum))
+    sync()
+    n_free, n_steps, is_moving, sign, extra = d * 0, d * 0, d < 0, work.zero, work.zero
+    steepest, place = _steepest(work, penalty)
+    while (is_moving | (steepest > flat)) & (n_steps < 12 * d + 60):
+        k = whole(place)
+        if ~is_moving:
+            sign, extra = _set_off(work, k, penalty)
+        slope, least = _one(work, _SLOPE, k) + extra, (_one(work, _GRAM + k, k) + lift) * _LEAST_PIVOT
+        swept, turn, is_moving = k, work.zero, d < 0
+        if (lift > 0.0) & (
+            n_free == 0
+        ):  # nothing could make up for a move, so the multiplier takes the slope
+            sync()
+            for first in range(0, work.pitch, work.step):
+                _set(work, _SLOPE, first, _get(work, _SLOPE, first) - slope)
+            multiplier, turn = multiplier - slope, work.zero + 1.0
+        else:
+            rate = work.zero
+            if lift > 0.0:
+                rate = _multiplier_rate(work, k)
+            room, blocker, curvature = _blocker(work, k, sign, rate)
+            length = choose(slope * sign < 0.0, abs(slope), work.zero) / choose(
+                curvature > least, curvature, least
+            )
+            is_blocked = room <= length
+            if is_blocked | ((curvature > least) & (_one(work, tableau + k, k) > least)):
+                length = choose(is_blocked, room, length)
+                _move(work, k, sign, length, choose(is_blocked, blocker, work.zero - 1.0))
+                multiplier += rate * sign * length
+                is_moving, swept = is_blocked & (blocker != place), whole(choose(is_blocked, blocker, place))
+                turn = choose(is_moving, work.zero - 1.0, choose(is_blocked, work.zero, work.zero + 1.0))
+            else:  # the free columns explain this one, and nothing ends the way
+                _set_one(work, _STATE, k, work.zero + _STUCK)
+        if turn != 0.0:
+            _sweep(work, swept, turn)
+            n_free += whole(turn)
+        if ~is_moving:
+            steepest, place = _steepest(work, penalty)
+        n_steps += 1
+    return multiplier
+
+
+def solve(
+    work: Work, gram: Real, pitch: int, shift: Real, squares: Real, limits: Real, ridge: Real, intercept: Mask
+) -> tuple[Real, Real, Real, Real, Real, Real]:
+    """Leave an item's coefficients in the run COEF, from its `Sums` and its row of `Rule.limits`.
+
+    Returns its status, its intercept, how many coefficients lie strictly between their bounds and zero, its
+    rss and tss, and the scale of that rss's rounding.
+    """
+    d, zero = work.d, work.zero
+    pull, wanted = choose(intercept, zero, entry(gram, 0)), entry(limits, 2 * d + 1)
+    penalty, smallest = entry(limits, 2 * d) * entry(gram, 0), zero
+    _load(work, gram, pitch, shift, limits, ridge, pull)
+    tss, is_sound = _squares_of(gram, pitch, shift, squares, d, pull)
+    for i in range(d):
+        own, has_digits = _squares_of(gram, pitch, shift, squares, i, pull)
+        is_sound, own = is_sound & has_digits, own + ridge
+        smallest = choose((own > 0.0) & ((own < smallest) | (smallest == 0.0)), own, smallest)
+        _set_one(work, _NORM, i, own)
+    smallest = choose(smallest > 0.0, smallest, zero + 1.0)
+    lift, multiplier = choose(wanted == wanted, smallest, zero), zero
+    for first in range(0, work.pitch, work.step):
+        own_squares = where(work.lanes + first < d, _get(work, _NORM, first), 0.0)
+        _set(work, _NORM, first, sqrt(where(own_squares > 0.0, own_squares, smallest)))
+    sync()
+    if lift > 0.0:
+        _meet_sum(work, wanted)
+
+    n_rounds, goes_on, is_optimal, rss, size = d * 0, is_sound, d < 0, zero, zero
+    while goes_on:
+        change, coef_squares, terms = _take_slopes(work, multiplier)
+        rss, size, steepest = (
+            tss + change - ridge * coef_squares,
+            root(tss) + terms,
+            _steepest(work, penalty)[0],
+        )
+        is_optimal = steepest <= (root(tss) + root(abs(tss + change))) * _OPTIMAL
+        is_flat = (steepest <= size * (_FLAT * 4.0)) & (is_optimal | (n_rounds > 2))
+        goes_on = ~(is_flat | (is_optimal & (n_rounds > 2))) & (n_rounds < _MOST_ROUNDS)
+        if goes_on:
+            flat = choose(n_rounds > 1, root(tss) + root(abs(tss + change)), size) * _FLAT
+            multiplier = _descend(work, penalty, lift, flat, multiplier)
+        n_rounds += 1
+
+    level, n_inside = entry(shift, d) + entry(gram, d + 1) / entry(gram, 0), zero
+    for first in range(0, work.pitch, work.step):
+        coef = _get(work, COEF, first)
+        is_inside = (coef > _get(work, _LOW, first)) & (coef < _get(work, _HIGH, first))
+        n_inside += lane_sum(
+            where(is_inside & (abs(coef) + choose(penalty > 0.0, zero, zero + 1.0) > 0.0), 1.0, 0.0)
+        )
+        level -= lane_sum(coef * _get(work, _MEAN, first))
+    n_inside -= choose((lift > 0.0) & (n_inside > 0.0), zero + 1.0, zero)
+    status = choose(is_sound, choose(is_optimal, zero + OK, zero + NOT_CONVERGED), zero + ILL_CONDITIONED)
+    return status, level, n_inside, rss, tss, size * size
+
+
+def outcome(
+    status: Real, n_obs: Real, fewest: Real, poisoned: Mask, rss: Real, tss: Real, least_rss: Real
+) -> tuple[Real, Mask, Real, Real]:
+    """The status to store, whether the parameters count, the residual norm and r2. An rss under `least_rss`
+    has lost its digits, and is NaN."""
+    zero = n_obs * 0.0
+    status = choose(poisoned, zero + NONFINITE, choose(n_obs < fewest, zero + TOO_FEW_ROWS, status))
+    is_answered = (status == OK) | (status == NOT_CONVERGED)
+    r2 = choose(is_answered & (tss > 0.0), (tss - abs(rss)) / tss, zero / zero)
+    return status, is_answered, root(choose(is_answered & (rss >= least_rss), rss, zero / zero)), r2
+
+
+def fewest_rows(min_obs: Real, n_params: Real, ridge: Real, limits: Real, d: int) -> Real:
+    """`min_obs`, where 0 stands for the default: 1 with a penalty, and else the parameters left to choose."""
+    wanted = entry(limits, 2 * d + 1)
+    fewest = choose(wanted == wanted, n_params - 1.0, n_params)
+    is_one = (ridge > 0.0) | (entry(limits, 2 * d) > 0.0) | (fewest < 1.0)
+    return choose(min_obs > 0.0, min_obs, choose(is_one, n_params * 0.0 + 1.0, fewest))

@@ -1,0 +1,212 @@
+"""`fit_cv`, against scikit-learn and against fitting each fold in turn."""
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import xarray as xr
+from numpy.testing import assert_allclose
+from real_data import flights
+from reference import noisy_problems
+from sklearn.datasets import load_diabetes
+from sklearn.linear_model import LassoCV, RidgeCV
+from sklearn.model_selection import KFold
+
+import gpureg
+from gpureg import Status, fit, fit_cv, fit_frame, fit_xarray
+from gpureg.algebra import blocks
+from gpureg.exact import validation
+
+GRID = [0.01, 3.0, 0.3, 30.0, 1000.0]
+
+
+def by_refitting(X, y, weights, folds, tuned, grid, **options):
+    used = ~np.isnan(y + X.sum(1)) & (weights > 0) & (~pd.isna(folds) if np.ndim(folds) else True)
+    X, y, weights = X[used], y[used], weights[used]
+    if np.ndim(folds):
+        held = [folds[used] == label for label in set(folds[used])]
+    else:
+        held = [
+            np.isin(range(len(y)), test) for _, test in KFold(len(y) if folds == "loo" else folds).split(y)
+        ]
+    loss = 0
+    for test in held:
+        fits = fit(
+            X, np.tile(y, (len(grid), 1)), weights=weights * ~test, min_obs=1, **{tuned: grid}, **options
+        )
+        loss += fits.residuals(X, y) ** 2 @ (weights * test) / weights.sum()
+    return loss, fit(X, y, weights=weights, **{tuned: grid[loss.argmin()]}, **options)
+
+
+def assert_like_refitting(result, X, y, weights, folds, tuned="ridge", grid=GRID, **options):
+    loss, final = by_refitting(X, y, weights, folds, tuned, grid, **options)
+    assert_allclose(result.cv_loss, loss, 1e-8)
+    assert getattr(result, tuned) == grid[loss.argmin()] and result.n_obs == final.n_obs and result.ok
+    assert_allclose([*result.params, result.rss], [*final.params, final.rss], 1e-8, 1e-12)
+
+
+@pytest.fixture(params=["moments", "spectral"])
+def method(request, monkeypatch):
+    """Both ways on the same small problems; the spectral one in several blocks."""
+    if request.param == "spectral":
+        for name in ("_WIDEST_SHARED", "_WIDEST_SHORT", "_WIDEST_TALL"):
+            monkeypatch.setattr(validation, name, 0)
+        monkeypatch.setattr(blocks, "block_bytes", lambda _: 400)
+
+
+@pytest.mark.parametrize("kind", [4, "loo", "shared labels", "own labels"])
+@pytest.mark.parametrize(
+    ("shares_x", "intercept"), [(False, True), (True, True), (False, False), (True, False)]
+)
+def test_dense_ridge(compiled_target, rng, method, kind, shares_x, intercept):
+    X, y = noisy_problems(rng, (2, 3, 23), 3)
+    X, y = X + 5, y + rng.normal(0, 3, y.shape)
+    X, weights = X[0, 0] if shares_x else X, rng.uniform(0.3, 3, 23) * (np.arange(23) != 7)
+    y[0, 1, [0, 1, 12]] = np.nan
+    labels = {
+        "shared labels": rng.choice([1.5, 7, 9, np.nan], 23),
+        "own labels": rng.integers(0, 40, y.shape) // 9,
+    }
+    folds = labels.get(kind, kind)
+    result = compiled_target.run(fit_cv, X, y, ridge=GRID, folds=folds, weights=weights, intercept=intercept)
+    assert result.lasso is None
+    for k in np.ndindex(2, 3):
+        own = folds[k] if kind == "own labels" else folds
+        assert_like_refitting(result[k], X if shares_x else X[k], y[k], weights, own, intercept=intercept)
+
+
+@pytest.mark.parametrize(
+    ("tuned", "options"),
+    [("ridge", {}), ("lasso", {"ridge": 0.5}), ("ridge", {"lasso": 0.1, "bounds": (0, None)})],
+)
+@pytest.mark.parametrize("labelled", [False, True])
+def test_groups_on_each_back_end(target, rng, tuned, options, labelled):
+    (X, y), groups, weights = noisy_problems(rng, (30,), 2), rng.integers(0, 2, 30), np.ones(30)
+    y[4], X[:, 1] = np.nan, np.arange(30) < 2  # a column that is constant outside one fold
+    folds, grid = (np.arange(30) // 10 if labelled else 3), [0.0, 0.1, 2.0]
+    result = target.run(fit_cv, X, y, groups=groups, folds=folds, **{tuned: grid}, **options)
+    for k in range(2):
+        loss, _ = by_refitting(X, y, weights * (groups == k), folds, tuned, grid, **options)
+        assert_allclose(result.cv_loss[k], loss, 1e-8)
+
+
+def test_diabetes(compiled_target):
+    X, y = load_diabetes(return_X_y=True, scaled=False)
+    ridges, lassos = np.logspace(-2, 4, 37), np.logspace(2, -2, 9)
+    truth = RidgeCV(ridges, store_cv_results=True, gcv_mode="svd").fit(X, y)
+    result = compiled_target.run(fit_cv, X, y, ridge=ridges, folds="loo")
+    assert_allclose(
+        [result.ridge, *result.coef, *result.cv_loss],
+        [truth.alpha_, *truth.coef_, *truth.cv_results_.mean(0)],
+    )
+    assert_allclose(compiled_target.run(fit_cv, X, y, ridge=ridges, folds=len(y)).cv_loss, result.cv_loss)
+    truth = LassoCV(alphas=lassos, cv=13, tol=1e-14, max_iter=10**6).fit(X, y)  # 13 equal folds
+    result = compiled_target.run(fit_cv, X, y, lasso=lassos, folds=13)
+    assert_allclose(
+        [result.lasso, *result.coef, *result.cv_loss],
+        [truth.alpha_, *truth.coef_, *truth.mse_path_.mean(1)],
+        1e-6,
+    )
+
+
+@pytest.mark.parametrize("folds", [3, "loo"])
+def test_flights(compiled_target, method, folds):
+    df, x = flights()[:160], ["dep_delay", "hour"]
+    result = compiled_target.run(
+        fit_frame, df, y="arr_delay", x=x, by="dest", method="cv", ridge=GRID, folds=folds
+    )
+    for dest, own in df.groupby("dest"):
+        assert_like_refitting(
+            result.group(dest), own[x].to_numpy(), own.arr_delay.to_numpy(), np.ones(len(own)), folds
+        )
+    assert result.to_frame().ridge.tolist() == result.ridge.tolist() and "ridge" in result.summary()
+
+
+@pytest.mark.parametrize("folds", [3, "loo"])
+@pytest.mark.parametrize("shares_x", [False, True])
+def test_more_features_than_the_limit(compiled_target, rng, folds, shares_x):
+    X, y = noisy_problems(rng, (3, 9), 2500)
+    X, grid = X[0] if shares_x else X, [10.0, 1e3, 1e5]
+    result = compiled_target.run(fit_cv, X, y, ridge=grid, folds=folds)
+    for k in range(3):
+        assert_like_refitting(result[k], X if shares_x else X[k], y[k], np.ones(9), folds, grid=grid)
+
+
+def test_rows_without_gaps_are_read_once(compiled_target, rng, monkeypatch):
+    from gpureg.core.backends import kernels_for
+
+    kernels, read = kernels_for(compiled_target.device), []
+    moments = kernels.moments
+    monkeypatch.setattr(
+        kernels, "moments", lambda rows: read.append(int(rows.lengths().sum())) or moments(rows)
+    )
+    monkeypatch.setattr(kernels, "solve", None)
+    X, y = noisy_problems(rng, (4, 30), 2)
+    compiled_target.run(fit_cv, X, y, ridge=GRID)
+    assert read == [120]
+
+
+@pytest.mark.parametrize("options", [{"ridge": GRID}, {"lasso": GRID}, {"ridge": GRID, "folds": "loo"}])
+def test_a_bad_problem_gets_a_status(compiled_target, rng, method, options):
+    X, y = noisy_problems(rng, (4, 12), 2)
+    y[0, 3], y[1], y[2, 1:] = np.inf, np.nan, np.nan
+    result = compiled_target.run(fit_cv, X, y, **options)
+    assert result.status.tolist() == [Status.NONFINITE, Status.TOO_FEW_ROWS, Status.TOO_FEW_ROWS, Status.OK]
+    assert np.isnan(result.cv_loss[:3]).all() and np.isnan(result.params[:3]).all()
+    assert_allclose(result.cv_loss[3], fit_cv(X[3], y[3], **options).cv_loss)
+    assert fit_cv(X[:0], y[:0], **options).cv_loss.shape == (0, 5)
+    assert fit_cv(X[:, :0], y[:, :0], **options).status.tolist() == [Status.TOO_FEW_ROWS] * 4
+    assert fit_cv(X[3, :, :0], y[3], **options).intercept == pytest.approx(y[3].mean())
+    one_fold = options | {"folds": np.zeros(12), "weights": np.linspace(0.1, 0.7, 12)}
+    assert fit_cv(X[3], y[3], **one_fold).status == Status.TOO_FEW_ROWS
+
+
+def test_cubes_dask_saving_and_plots(rng, tmp_path):
+    X, y = noisy_problems(rng, (4, 20), 1)
+    seasons = np.arange(20) % 4
+    expected = fit_cv(X[0], y + 3 * rng.normal(size=y.shape), lasso=GRID, folds=seasons)
+    expected.save(tmp_path / "fit")
+    assert (gpureg.load(tmp_path / "fit").cv_loss == expected.cv_loss).all()
+    expected = fit_cv(X[0], y, lasso=GRID, folds=seasons)
+    assert_allclose(
+        fit_cv(X[0], da.from_array(y, (2, 10)), lasso=GRID, folds=seasons).cv_loss, expected.cv_loss
+    )
+    cube = xr.DataArray(y, {"t": X[0, :, 0], "season": ("t", seasons)}, ("site", "t")).chunk(site=2)
+    result = fit_xarray(cube, dim="t", method="cv", lasso=GRID, folds="season")
+    assert_allclose([result.lasso, result.coef_t], [expected.lasso, expected.coef[:, 0]])
+    df = pd.DataFrame({"x": X[0, :, 0], "y": y[0], "season": seasons})
+    assert_allclose(
+        fit_frame(df, "y ~ x", method="cv", lasso=GRID, folds="season").cv_loss, expected.cv_loss[0]
+    )
+    curve, best = gpureg.plot.cv(expected[0]).lines
+    assert_allclose(curve.get_xydata(), sorted(zip(GRID, expected.cv_loss[0], strict=True)))
+    assert (
+        best.get_xdata()[0] == expected.lasso[0] and gpureg.plot.cv(expected).lines[0].get_ydata().min() >= 1
+    )
+
+
+def test_gradients_are_those_of_the_fit_at_the_best_value(compiled_target, rng):
+    X, y = (compiled_target.tensor(own) for own in noisy_problems(rng, (2, 12), 2))
+    result = fit_cv(X.requires_grad_(), y, ridge=GRID)
+    found, expected = (
+        torch.autograd.grad(own.coef.sum(), X) for own in (result, fit(X, y, ridge=result.ridge))
+    )
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "Just one of ridge and lasso"),
+        ({"ridge": GRID, "lasso": GRID}, "Just one of ridge and lasso"),
+        ({"ridge": [1, -1]}, "at least 0"),
+        ({"lasso": GRID, "folds": "loo"}, "folds='loo' is for ridge alone, and not for lasso"),
+        ({"ridge": GRID, "folds": "loo", "bounds": (0, 1)}, "not for bounds"),
+        ({"ridge": GRID, "folds": 1}, "at least 2"),
+        ({"ridge": GRID, "folds": [1, 2]}, r"folds has shape \(2,\)"),
+    ],
+)
+def test_bad_calls(rng, options, message):
+    with pytest.raises(ValueError, match=message):
+        fit_cv(*noisy_problems(rng, (3, 9), 2), **options)
