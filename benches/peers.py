@@ -163,7 +163,7 @@ def compiled_sgd(X: Tensor, y: Tensor, minibatches: Tensor, lr: float) -> Callab
 
 
 @cache
-def _jax() -> Any:
+def load_jax() -> Any:
     import jax
 
     jax.config.update("jax_enable_x64", True)
@@ -171,24 +171,24 @@ def _jax() -> Any:
     return jax
 
 
-def _jitted(function: Callable[..., Any], *tensors: Tensor) -> Callable[[], Any]:
-    jax = _jax()
+def jitted(function: Callable[..., Any], *tensors: Tensor) -> Callable[[], Any]:
+    jax = load_jax()
     compiled, arrays = jax.jit(function), [jax.numpy.from_dlpack(tensor.contiguous()) for tensor in tensors]
     return lambda: compiled(*arrays).block_until_ready()
 
 
 def jax_fit(X: Tensor, y: Tensor) -> Callable[[], Any]:
-    jax = _jax()
+    jax = load_jax()
 
     def fit(X: Any, y: Any) -> Any:
         gram, moment = normal_equations(X, y)
         return jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(gram), moment)
 
-    return _jitted(jax.vmap(fit), X, y)
+    return jitted(jax.vmap(fit), X, y)
 
 
 def jax_sgd(X: Tensor, y: Tensor, minibatches: Tensor, lr: float) -> Callable[[], Any]:
-    jax = _jax()
+    jax = load_jax()
 
     def train(X: Any, y: Any, minibatches: Any) -> Any:
         def step(params: Any, rows: Any) -> tuple[Any, None]:
@@ -198,4 +198,4 @@ def jax_sgd(X: Tensor, y: Tensor, minibatches: Tensor, lr: float) -> Callable[[]
 
         return jax.lax.scan(step, jax.numpy.zeros(X.shape[1] + 1, X.dtype), minibatches)[0]
 
-    return _jitted(jax.vmap(train, (0, 0, None)), X, y, minibatches.int())
+    return jitted(jax.vmap(train, (0, 0, None)), X, y, minibatches.int())

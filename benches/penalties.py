@@ -27,7 +27,7 @@ def _scikit_learn(name: str, design: Tensor, y: Tensor, **options: Any) -> Any:
 
 @dataclass
 class Penalised(Dense):
-    """Against a plain fit. The other libraries are shown beside it, and have no part in the ratio."""
+    """Libraries that fit one problem at a time are shown, and have no part in the ratio."""
 
     def beside(self, name: str, solve: Callable[[Tensor, Tensor], Any], count: int, needs: str) -> Contender:
         problems = [tuple(map(as_float64, self.problem(k))) for k in range(min(count, self.n_problems))]
@@ -39,6 +39,26 @@ class Penalised(Dense):
             scale=self.n_problems / len(problems),
             slow=True,
             needs=needs,
+        )
+
+    @cached_property
+    def table(self) -> Any:
+        import polars as pl
+
+        X, y = (as_float64(own[:500]).numpy() for own in self.inputs)
+        columns = {f"x{k}": X[..., k].ravel() for k in range(self.n_features)}
+        return pl.DataFrame({"key": np.arange(y.size) // self.n_rows, "y": y.ravel(), **columns})
+
+    def in_polars(self, function: str, read: Callable[[Any], Any], **options: Any) -> Contender:
+        def run() -> Any:
+            import polars_ds
+
+            coef = getattr(polars_ds, function)(*self.table.columns[2:], target="y", add_bias=True, **options)
+            return self.table.group_by("key", maintain_order=True).agg(coef.alias("coef"))["coef"]
+
+        scale = self.n_problems / min(500, self.n_problems)
+        return self.peer(
+            "(polars_ds)", run, read=read, counted=False, scale=scale, slow=True, needs="polars_ds"
         )
 
     def plain(self) -> Contender:
@@ -73,36 +93,13 @@ class Lasso(Penalised):
             coef[:, j] = own
         return coef
 
-    @cached_property
-    def table(self) -> Any:
-        import polars as pl
-
-        X, y = (as_float64(own[:500]).numpy() for own in self.inputs)
-        columns = {f"x{k}": X[..., k].ravel() for k in range(self.n_features)}
-        return pl.DataFrame({"key": np.arange(y.size) // self.n_rows, "y": y.ravel(), **columns})
-
-    def by_polars_ds(self) -> Any:
-        import polars_ds
-
-        names = self.table.columns[2:]
-        coef = polars_ds.lin_reg(*names, target="y", add_bias=True, l1_reg=_LASSO).alias("coef")
-        return self.table.group_by("key", maintain_order=True).agg(coef)["coef"]
-
     def contenders(self) -> list[Contender]:
         return [
             self.ours(lambda: self.fit().coef),
             self.plain(),
             self.peer("(torch)", self.by_torch, counted=False),
             self.beside("scikit-learn", lambda X, y: self.answer(X, y, 1e-6), 100, "sklearn"),
-            self.peer(
-                "(polars_ds)",
-                self.by_polars_ds,
-                read=lambda coef: np.array(coef[:2].to_list())[:, :-1],
-                counted=False,
-                scale=self.n_problems / min(500, self.n_problems),
-                slow=True,
-                needs="polars_ds",
-            ),
+            self.in_polars("lin_reg", lambda coef: np.array(coef[:2].to_list())[:, :-1], l1_reg=_LASSO),
         ]
 
 

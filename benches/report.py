@@ -30,6 +30,8 @@ TITLES = {
     "covariates": "Shared covariates, against residualising by matrix products",
     "penalties": "Penalties, bounds and cross-validation, against a plain fit",
     "dual": "Ridge with fewer rows than features, against the same method in float32",
+    "glm": "Logistic regression, against five batched Newton steps",
+    "robust": "Robust regression, against a plain fit",
     "messy": "Singular and ill-conditioned problems, against a clean batch",
     "skewed": "One giant group, against groups of one size",
     "gradient": "Forward and backward",

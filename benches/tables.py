@@ -9,6 +9,7 @@ from .contest import CPU, ON_GPU, Job
 from .dense import Dense, ErrorCost, Errors, Gradient, Messy, Noisy, Predict, Streamed
 from .inference import Clustered, Covariates
 from .layouts import Cube, Flights, Frame, Groups, Rolling, Shared, Skewed
+from .losses import Huber, Logistic
 from .penalties import Folds, Lasso, LeaveOneOut, Unmixing, WideRidge
 from .training import Descent, Option, Sgd
 
@@ -94,6 +95,8 @@ def cases(quick: bool) -> Iterator[Case]:
     yield case("penalties", Folds(size(200_000, 5), 252, 5), 1 / 6)
     yield case("penalties", LeaveOneOut(size(100_000, 5), 500, 20), 1 / 30)
     yield case("dual", WideRidge(size(5_000, 5), 30, 1300), 1 / 2, 1 / 3)
+    yield case("glm", Logistic(size(200_000, 10), 252, 5), 12, 6)
+    yield case("robust", Huber(size(100_000, 5), 252, 4), 1 / 40)
     yield case("messy", Messy(size(1_000_000, 5), 32, 2), 1 / 3)
     yield case("messy", Messy(size(200_000, 5), 252, 5), 1 / 3)
     yield case("messy", Messy(size(100_000, 5), 252, 5, **DOUBLE), 1 / 3)

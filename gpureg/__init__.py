@@ -6,6 +6,7 @@ from .adapters.frames import fit_frame
 from .api.exact import fit
 from .api.gd import fit_gd
 from .api.loading import load
+from .api.reweighted import fit_glm, fit_robust
 from .api.rolling import fit_rolling
 from .api.sgd import fit_sgd
 from .api.validation import fit_cv
@@ -26,6 +27,8 @@ __all__ = [
     "fit_cv",
     "fit_frame",
     "fit_gd",
+    "fit_glm",
+    "fit_robust",
     "fit_rolling",
     "fit_sgd",
     "fit_xarray",

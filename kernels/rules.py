@@ -18,10 +18,13 @@ class Status(IntEnum):
     ILL_CONDITIONED = 4
     NOT_CONVERGED = 5
     DIVERGED = 6
+    SEPARATED = 7
 
 
 # The codes as plain numbers, for kernels.
-OK, RANK_DEFICIENT, TOO_FEW_ROWS, NONFINITE, ILL_CONDITIONED, NOT_CONVERGED, DIVERGED = map(int, Status)
+OK, RANK_DEFICIENT, TOO_FEW_ROWS, NONFINITE, ILL_CONDITIONED, NOT_CONVERGED, DIVERGED, SEPARATED = map(
+    int, Status
+)
 INEXACT = 8  # kernels add this to the status of a fit that lacks only the digits of its rss
 
 MAX_FEATURES = 2048

@@ -29,7 +29,8 @@ LINES = [[1.3, 1.8], [5, -1]]
 PINNED_RECORDS = {
     "SavedFit": "kind values setup sweep",
     "Values": "params status n_obs residual_norm r2 rank has_constant covariance rounded training windows "
-    "n_effective decay_sum origin n_rows group levels tuning",
+    "n_effective decay_sum origin n_rows group levels tuning reweighted",
+    "Reweighted": "n_iter scale",
     "Tuning": "best loss",
     "Covariance": "root rounding ratio n_clusters",
     "Levels": "seen hidden",
@@ -38,12 +39,12 @@ PINNED_RECORDS = {
     "Moments": "shape _sums _n_rows _eps _origin _setup",
     "Sums": "shift gram squares n_obs poisoned",
     "Setup": "method intercept cov backend output labelling labels n_rows n_unlabelled names source history "
-    "curves is_sweep covariates tuned grid",
+    "curves is_sweep covariates tuned grid loss",
     "Output": "dtype device",
     "Labelling": "features batch rows keys design_axes",
     "Axis": "size labels dim of_columns",
     "Key": "name zone",
-    "FittedFrame": "design by order library keys has_target_key labels",
+    "FittedFrame": "design by order library keys has_target_key labels exposure",
     "Design": "targets factors features state clock",
     "Factor": "name column expression levels keys coding",
     "Clock": "unit origin kinds",

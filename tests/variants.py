@@ -15,6 +15,7 @@ from gpureg.kernels import cuda, training
 from gpureg.kernels.cuda import labels
 from gpureg.kernels.predictions import Predictors
 from gpureg.kernels.records import Estimated, Forms, RowGradients, Rule, Sandwich, Solution, Sums, Tests
+from gpureg.kernels.reweighted import Reweighting
 from gpureg.kernels.rows import Rows
 from gpureg.kernels.windows import Calendar, Extras, Runs, Window
 
@@ -101,6 +102,14 @@ def limited(d, **options):
     sums, limits = Sums.empty(1000, d, rows.device), empty(1, 2 * d + 2).expand(1000, -1)
     cuda.factor_limited(sums, _rule(rows, d > 8, **options)._replace(limits=limits, keep_factor=False))
     cuda.fold_losses(sums, sums, counts, empty(20), True)
+
+
+def reweight(rows, exposed=False, **options):
+    rule, numbers = _rule(rows, exposed, root=True, **options), empty(rows.n_items)
+    job = Reweighting(
+        0, 100, 1, rule.ridge, empty(2), empty(rows.n_items, dtype=torch.int64), numbers, numbers
+    )
+    cuda.reweight(rows, empty(*rows.y.shape) if exposed else None, job, _solution(rows, rule))
 
 
 def merge(n_owners, count, d, ragged=False):
@@ -333,6 +342,10 @@ VARIANTS = {
     "roll d2 dated": Variant(lambda: roll(groups(100, 31, 2), 252, dated=True)),
     "limited d7": Variant(lambda: limited(7, intercept=False)),
     "limited d300": Variant(lambda: limited(300)),
+    "reweight d5": Variant(lambda: reweight(dense(10_000, 252, 5))),
+    "reweight d20 groups": Variant(
+        lambda: reweight(groups(10, 9000, 20, weighted=True), True, intercept=False)
+    ),
     "shared d8": Variant(lambda: solve(time_first(10_001, 500, 8)), spilled_bytes=32),
     "shared d3 float64": Variant(lambda: solve(time_first(10_000, 500, 3, F64), root=True)),
     "shared d20": Variant(lambda: solve(time_first(1000, 300, 20)), spilled_bytes=CAPPED),

@@ -31,7 +31,8 @@ class Arguments:
         terms, n_rows = model.terms, len(table)
         self.columns = columns = frames.named_columns(table, model.wanted)
         frames.check_rows(
-            table, **{key: options.get(key) for key in ("weights", "order", "covariates", "folds")}
+            table,
+            **{key: options.get(key) for key in ("weights", "order", "covariates", "folds", "exposure")},
         )
         for way in ways_of(options.get("clusters")):
             frames.check_rows(table, clusters=way)
@@ -40,8 +41,8 @@ class Arguments:
         self.options = options = options | {"groups": self.grouping}
         for key, names in model.named.items():
             options[key] = tuple(columns[name] for name in names) if key == "clusters" else columns[names[0]]
-        if "weights" in model.named:
-            options["weights"] = design.column_of(variables.numbers(model.named["weights"][0]))
+            if key in ("weights", "exposure"):
+                options[key] = design.column_of(variables.numbers(names[0]))
 
         counted = (own.factor for own in terms.given if own.factor.expression or not own.is_categorical)
         variables.set_clock(model.time_unit, design.columns_of(counted))
@@ -73,6 +74,9 @@ class Arguments:
         if grouping is not None and grouping.index is not None:
             offered = np.bincount(grouping.index.numpy(), minlength=len(offered)) > 0
         masks = [] if options.get("weights") is None else [abs(_on_host(options["weights"], "weights")) > 0]
+        masks += (
+            [] if options.get("exposure") is None else [~np.isnan(_on_host(options["exposure"], "exposure"))]
+        )
         masks += map(has_cluster, ways_of(options.get("clusters")))
         masks += [has_cluster(options["folds"])] if np.ndim(options.get("folds", 0)) else []
         if options.get("covariates") is not None:

@@ -20,7 +20,7 @@ from ..kernels.rules import MAX_FEATURES
 from .times import counted_in, is_time, with_plain_dates
 
 WAYS = ("clusters", "clusters[1]")
-_LIKE_Y = ("weights", "order", "folds", *WAYS)
+_LIKE_Y = ("weights", "exposure", "order", "folds", *WAYS)
 PER_PLACE = ("ridge", "lasso", "sum_to")
 
 

@@ -46,7 +46,7 @@ def fit_xarray(
         degree: The highest power of the coordinate `dim`. Those of "time" are "time2", "time3" and so on.
         harmonics: The pairs of yearly waves, "sin1", "cos1", "sin2" and so on, of a coordinate of times.
         keep: "fitted" and "residuals" add those, shaped like `y`.
-        method: "exact", "cv", "sgd", "gd" or "rolling".
+        method: "exact", "cv", "glm", "robust", "sgd", "gd" or "rolling".
         options: Those of the method's own function. `weights`, `order`, `clusters` and `ridge` may be
             DataArrays, and all but the last the names of coordinates. `covariates` may be given like `x`.
 
@@ -155,12 +155,14 @@ def _fit_block(
         extras["clusters"] = ways  # type: ignore[assignment]
     X = _design(columns, y.shape)._replace(names=names)
     fit = fit_function(method)(X, y, **extras, **options)
+    beside: dict[str, Any] = {key: own for key, own in (options | extras).items() if key == "exposure"}
     results = {
         name: np.array(own.words).take(own.places) if isinstance(own, Text) else own
         for name, own in named_results(fit.with_setup(names=names)).items()
     }
     return results | {
-        name: on_host(fit.predict(X) if name == "fitted" else fit.residuals(X, y)) for name in keep
+        name: on_host(fit.predict(X, **beside) if name == "fitted" else fit.residuals(X, y, **beside))
+        for name in keep
     }
 
 

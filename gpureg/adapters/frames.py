@@ -44,9 +44,9 @@ def fit_frame(
         x: The names of the features. Text or categories give an indicator for each level but the first.
         by: The names of the keys. Rows that lack a key are left out.
         time_unit: For features that are times: "s", "m", "h", "D" or "Y". Dates count from the earliest.
-        method: "exact", "cv", "sgd", "gd" or "rolling". A Dask frame takes only "exact".
-        options: Those of the method's own function. `weights`, `order` and `folds` may be a column's name,
-            and `clusters` and `covariates` one or a list.
+        method: "exact", "cv", "glm", "robust", "sgd", "gd" or "rolling". A Dask frame takes only "exact".
+        options: Those of the method's own function. `weights`, `exposure`, `order` and `folds` may be a
+            column's name, and `clusters` and `covariates` one or a list.
 
     Returns:
         A `Fit` whose `coef` is (G, d) in the order of the sorted keys, (d,) without `by`, or (N, d) if
@@ -88,7 +88,8 @@ def fit_frame(
 def _with_source(
     result: Fit, arguments: Arguments, model: Model, library: str, keys: Any, rows: Any = None
 ) -> Fit:
-    source = FittedFrame(arguments.design, model.by, model.named.get("order", [None])[0], library, keys)
+    order, exposure = (model.named.get(key, [None])[0] for key in ("order", "exposure"))
+    source = FittedFrame(arguments.design, model.by, order, library, keys, exposure=exposure)
     if model.has_target_key:
         result, source = targets.with_target_key(result, source)
     names = tuple(arguments.learnt.names)

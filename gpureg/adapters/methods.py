@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 from ..api.exact import fit
 from ..api.gd import fit_gd
+from ..api.reweighted import fit_glm, fit_robust
 from ..api.rolling import fit_rolling
 from ..api.sgd import fit_sgd
 from ..api.validation import fit_cv
@@ -18,6 +19,8 @@ _METHODS: dict[str, Callable[..., Fit]] = {
     "gd": fit_gd,
     "rolling": fit_rolling,
     "cv": fit_cv,
+    "glm": fit_glm,
+    "robust": fit_robust,
 }
 _OPTIONS = {method: list(inspect.signature(function).parameters)[2:] for method, function in _METHODS.items()}
 

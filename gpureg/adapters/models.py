@@ -14,7 +14,7 @@ from ..results.values import TARGET
 class Model(NamedTuple):
     terms: terms.Terms
     by: tuple[Hashable, ...]
-    named: dict[str, tuple[Hashable, ...]]  # the columns of the options weights, order, clusters and folds
+    named: dict[str, tuple[Hashable, ...]]  # the columns of the options that take one for each row
     has_target_key: bool
     time_unit: str | None
 
@@ -62,7 +62,7 @@ def model_of(
     for name in {"groups", "offsets", "axis"} & set(options):
         raise TypeError(f"fit_frame takes no {name}=. Name the key columns with by=.")
     keys = () if by is None else _names("by", by)
-    mosts = {"weights": 1, "order": 1, "clusters": 3}
+    mosts = {"weights": 1, "exposure": 1, "order": 1, "clusters": 3}
     if options.get("folds") is not None and not (
         isinstance(options["folds"], str) and options["folds"] == "loo"
     ):

@@ -11,7 +11,9 @@ from ..results.fit import Fit
 
 @untraced
 def run(solver: Callable[[Inputs, Spec], Fit], inputs: Inputs, spec: Spec) -> Fit:
-    if not any(map(is_lazy, (inputs.X, inputs.y, inputs.weights, inputs.groups, inputs.order))):
+    if not any(
+        map(is_lazy, (inputs.X, inputs.y, inputs.weights, inputs.groups, inputs.order, inputs.exposure))
+    ):
         return solver(inputs, spec)
     require("dask.array", "dask")
     from ..cluster.blocks import fit_blocks

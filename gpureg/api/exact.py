@@ -6,7 +6,7 @@ from ..core.arrays import Array
 from ..core.tracing import are_tensors
 from ..exact.local import fit_exact
 from ..inputs.penalties import penalty_options
-from ..inputs.spec import Inputs, spec_of
+from ..inputs.spec import Inputs, check_clusters, spec_of
 from ..results.fit import Fit
 from .dispatch import run
 
@@ -79,12 +79,7 @@ def fit(
     spec = spec_of(axis, intercept, nan_policy, min_obs, device, cov, lags, singular, repair)
     options = penalty_options(ridge, lasso, bounds, sum_to)
     inputs = Inputs(X, y, weights, groups, offsets, options, order, clusters, covariates)
-    if cov == "cluster" and clusters is None:
-        raise ValueError("cov='cluster' needs clusters=, a label for each row.")
-    if clusters is not None and cov != "cluster":
-        raise ValueError(
-            f"clusters applies only to cov='cluster', not cov={cov!r}. Pass that, or leave it out."
-        )
+    check_clusters(cov, clusters)
     if order is not None and cov != "HAC":
         raise ValueError(f"order applies only to cov='HAC', not cov={cov!r}. Leave it out.")
     has_labels = groups is not None or order is not None or clusters is not None

@@ -21,11 +21,21 @@ from ..kernels.records import Sums
 from ..results.curves import Curves, Piece
 from ..results.fit import Fit
 from ..results.saved import SavedFit
-from ..results.values import Covariance, FittedFrame, Levels, Setup, Training, Tuning, Values, Windows
+from ..results.values import (
+    Covariance,
+    FittedFrame,
+    Levels,
+    Reweighted,
+    Setup,
+    Training,
+    Tuning,
+    Values,
+    Windows,
+)
 from ..rolling.result import RollingFit
 
 RECORDS = (
-    *(SavedFit, Values, Covariance, Training, Windows, Levels, Tuning),
+    *(SavedFit, Values, Covariance, Training, Windows, Levels, Tuning, Reweighted),
     *(Moments, Sums),
     *(Setup, Output, Labelling, Axis, Key, FittedFrame, Curves, Piece),
     *(Design, Factor, Clock),
@@ -55,6 +65,8 @@ LAYOUTS = {
     "levels.hidden": "bool p",
     "tuning.best": "float64",
     "tuning.loss": "float64 grid",
+    "reweighted.n_iter": "int64",
+    "reweighted.scale": "float64",
     "training.n_iter": "int64",
     "training.lr": "float64",
     "training.loss_sums": "float64 3",

@@ -35,7 +35,13 @@ Place = tuple[slice, ...]  # in (*batch, n)
 def fit_blocks(solver: Callable[[Inputs, Spec], Fit], inputs: Inputs, spec: Spec) -> Fit:
     """Run a solver on inputs that include Dask collections."""
     groups, offsets = inputs.groups, inputs.offsets
-    given = {"X": inputs.X, "y": inputs.y, "weights": inputs.weights, "order": inputs.order}
+    given = {
+        "X": inputs.X,
+        "y": inputs.y,
+        "weights": inputs.weights,
+        "order": inputs.order,
+        "exposure": inputs.exposure,
+    }
     arrays = {name: as_dask(value, name) for name, value in given.items() if value is not None}
     if is_lazy(groups):
         arrays["groups"] = as_dask(groups, "groups")

@@ -42,7 +42,7 @@ def _holds_its_values(tensor: Tensor) -> bool:
 
 def call_of(inputs: Inputs, spec: Spec) -> Call | None:
     """None unless the inputs are plain arrays, of which autograd need know nothing."""
-    X, y, weights, groups, offsets, per_problem, _, _, covariates, _ = inputs
+    X, y, weights, groups, offsets, per_problem, _, _, covariates, *_ = inputs
     ridge = per_problem["ridge"] if len(per_problem) == 1 else None
     if groups is not None or offsets is not None or covariates is not None or type(ridge) not in (float, int):
         return None

@@ -102,13 +102,14 @@ def problems_of(
     may_shift: bool = True,
     differentiable: bool = False,
     may_be_wide: bool = False,
+    shifts_y: bool = True,
 ) -> Problems:
     """Without `may_shift`, the rows get no origin. Without repair, no dense values on a GPU are read.
 
     If they `may_be_wide`, the limit on the features is on the rows instead where those are fewer.
     """
     check_execution(differentiable)
-    X, y, weights, groups, offsets, per_problem, order, clusters, covariates, folds = inputs
+    X, y, weights, groups, offsets, per_problem, order, clusters, covariates, folds, exposure = inputs
     axis = spec.axis
     given = {"X": X, "y": y} if weights is None else {"X": X, "y": y, "weights": weights}
     numbers = {name: read(value, name) for name, value in given.items()}
@@ -124,7 +125,14 @@ def problems_of(
     tensors = {name: own.values.to(kept) for name, own in numbers.items()}
 
     sources = shapes.match(tensors["X"], tensors["y"], tensors.get("weights"), axis)
-    like_y = {"y": y, "weights": weights, "groups": groups, "order": order, "folds": folds}
+    like_y = {
+        "y": y,
+        "weights": weights,
+        "groups": groups,
+        "order": order,
+        "folds": folds,
+        "exposure": exposure,
+    }
     if clusters is not None:
         like_y |= dict(zip(("clusters", "clusters[1]"), ways_of(clusters), strict=False))
     labelling = labelling_of(X, tensors["X"].ndim, axis, covariates=covariates, **like_y)
@@ -162,23 +170,29 @@ def problems_of(
         rows, shape, labels, spec, ridge, output, work, sources, column_eps, None, labelling, limits
     )
     if dtype == torch.float64 and spec.intercept and may_shift:
-        return _about_origin(problems, numbers["X"], numbers["y"])
+        return _about_origin(problems, numbers["X"], numbers["y"] if shifts_y else None)
     return problems
 
 
-def _about_origin(problems: Problems, X: Numbers, y: Numbers) -> Problems:
+def _about_origin(problems: Problems, X: Numbers, y: Numbers | None) -> Problems:
     """The problems with their large integers, if they have any, counted from an origin."""
     may_wait = problems.spec.repair and not torch.compiler.is_compiling()
-    X, y, rows = with_remainder(X, may_wait), with_remainder(y, may_wait), problems.rows
-    if (X.remainder is None and y.remainder is None) or not rows.y.numel():
+    X, y, rows = (
+        with_remainder(X, may_wait),
+        None if y is None else with_remainder(y, may_wait),
+        problems.rows,
+    )
+    y_remainder = None if y is None else y.remainder
+    if (X.remainder is None and y_remainder is None) or not rows.y.numel():
         return problems
     x, targets, weights = problems.sources
-    x_rest, y_rest = (own.values if own.remainder is None else own.remainder for own in (X, y))
-    x_rest, y_rest, _ = shapes.match(x_rest, y_rest, None, problems.spec.axis)
+    x_rest, y_rest = shapes.as_design(X.values if X.remainder is None else X.remainder), targets
+    if y_remainder is not None:
+        y_rest = shapes.match(x_rest, y_remainder, None, problems.spec.axis)[1]
     origin = rows.y.new_zeros((math.prod(problems.shape), x.shape[-1] + 1), dtype=torch.float64)
     if X.remainder is not None:
         x, origin[:, :-1] = origins.counted_from_origin(rows, x.double(), x_rest.to(x.device))
-    if y.remainder is not None:
+    if y_remainder is not None:
         column, origin[:, -1:] = origins.counted_from_origin(
             rows, targets.double()[..., None], y_rest.to(x.device)[..., None]
         )

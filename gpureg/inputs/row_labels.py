@@ -14,6 +14,7 @@ from ..kernels.rows import Rows
 from . import shapes
 from .groups import Grouping, group_of_each_row, group_rows
 from .labels import as_column, category_ranks, encode
+from .numbers import read
 
 
 class Order(NamedTuple):
@@ -54,6 +55,11 @@ def _flattened(labels: Array, name: str, rows: Rows, axis: int) -> tuple[Array, 
 
 def _rows_last(values: Tensor, shape: tuple[int, ...], axis: int) -> Tensor:
     return values if len(shape) == 1 else values.view(shape).movedim(axis, -1)
+
+
+def like_y(values: Array, name: str, rows: Rows, axis: int) -> Tensor:
+    """Numbers beside the `rows`, as a view that broadcasts to their y."""
+    return shapes.like_targets(read(values, name).values.detach().to(rows.device), name, rows.y.shape, axis)
 
 
 def order_of(order: Array, rows: Rows, axis: int) -> Order:

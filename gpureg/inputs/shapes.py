@@ -91,6 +91,21 @@ def match(x: Tensor, y: Tensor, weights: Tensor | None, axis: int) -> tuple[Tens
     return design, targets, weights
 
 
+def like_targets(values: Tensor, name: str, shape: Sequence[int], axis: int) -> Tensor:
+    """A view with the rows last, which broadcasts to `shape`."""
+    given = tuple(values.shape)
+    if given == (*shape, 1):
+        values = values[..., 0]
+    elif values.ndim > 1:
+        values = _rows_last(name, values, axis)
+    if broadcast(values.shape, shape) != tuple(shape):
+        raise ValueError(
+            f"{name} has shape {given}. Pass a number, one for each row, ({shape[-1]},), or one for each "
+            "value of y."
+        )
+    return values
+
+
 def expanded(x: Tensor, y: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
     """The views of `match`, broadcast."""
     if x.shape[:-1] == y.shape and (weights is None or weights.shape == y.shape):

@@ -33,6 +33,7 @@ class Inputs(NamedTuple):
     clusters: Any = None
     covariates: Array | None = None
     folds: Array | None = None
+    exposure: Array | None = None
 
 
 class Spec(NamedTuple):
@@ -65,6 +66,15 @@ class Spec(NamedTuple):
             raise ValueError(
                 f"{name} has no cov={self.cov!r}, which needs the rows. Pass cov='classical', or use fit."
             )
+
+
+def check_clusters(cov: str | None, clusters: Any) -> None:
+    if cov == "cluster" and clusters is None:
+        raise ValueError("cov='cluster' needs clusters=, a label for each row.")
+    if clusters is not None and cov != "cluster":
+        raise ValueError(
+            f"clusters applies only to cov='cluster', not cov={cov!r}. Pass that, or leave it out."
+        )
 
 
 def _checked(

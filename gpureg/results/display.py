@@ -15,12 +15,14 @@ from .values import Values
 _ADVICE = {
     Status.RANK_DEFICIENT: "a column is constant, or earlier ones explain it. Leave it out, or pass ridge=.",
     Status.TOO_FEW_ROWS: "too few usable rows. Look for NaN and zero weights, or lower min_obs=.",
-    Status.NONFINITE: "an infinity, a negative weight, or a NaN that nan_policy= keeps. Clean those rows.",
+    Status.NONFINITE: "an infinity, a negative weight, a y out of range, or a NaN that nan_policy= keeps.",
     Status.ILL_CONDITIONED: "too many digits were lost. Centre and scale X, or use fit with repair=True.",
     Status.NOT_CONVERGED: "training stopped short. Use fit, or the default lr=, tol= and standardize={more}.",
+    Status.SEPARATED: "no finite optimum: some rows are predicted perfectly. Pass ridge=, or more rows.",
     Status.DIVERGED: "the loss blew up. Lower lr=, or use lr='auto' and standardize=True.",
 }
 _NOT_OPTIMAL = "columns are so nearly collinear that rounding hides the optimum. Pass a small ridge=."
+_MORE_STEPS = "the steps ran out. Raise max_iter=."
 
 
 class Printed(str):
@@ -62,6 +64,10 @@ def _table(names: Sequence[str], columns: dict[str, Any]) -> str:
 
 
 def _training(fit: Estimates) -> dict[str, Tensor]:
+    if (own := fit.tensors.reweighted) is not None:
+        return {"n_iter": own.n_iter} | (
+            {} if fit.deviance is None else {"deviance": fit.tensors.residual_norm**2}
+        )
     if (tuning := fit.tensors.tuning) is not None:
         return {str(fit.setup.tuned): tuning.best}
     if (training := fit.tensors.training) is None:
@@ -85,7 +91,10 @@ def _estimates(names: list[str], fit: Estimates) -> list[str]:
     """One problem's parameters and statistics."""
     setup, columns = fit.setup, {"estimate": fit.wide_params.numpy(force=True)}
     if setup.cov is not None:
-        interval, test = fit.conf_int(), "t" if setup.cov in ("classical", "cluster") else "z"
+        interval, test = (
+            fit.conf_int(),
+            "t" if setup.cov in ("classical", "cluster") and not setup.loss else "z",
+        )
         columns |= {"stderr": fit.stderr, test: fit.tvalue, "p": fit.pvalue}
         columns |= {"2.5%": interval[:, 0], "97.5%": interval[:, 1]}
     facts = [f"{name} {float(getattr(fit, name)):.6g}" for name in ("r2", "adj_r2", "sigma")]
@@ -100,7 +109,11 @@ def summary(fit: Estimates) -> Printed:
     names = fit.param_names
     lines = _quartiles(names, fit) if fit.shape else _estimates(names, fit)
     more = ", or raise max_iter=" if fit.setup.method == "gd" else " with no epochs="
-    remedies = _ADVICE if fit.tensors.training else _ADVICE | {Status.NOT_CONVERGED: _NOT_OPTIMAL}
+    remedies = (
+        _ADVICE
+        if fit.tensors.training
+        else _ADVICE | {Status.NOT_CONVERGED: _MORE_STEPS if fit.setup.loss else _NOT_OPTIMAL}
+    )
     advice = [
         f"{status.name}: {remedies[status].format(more=more)}" for status in _statuses(fit.tensors) if status
     ]

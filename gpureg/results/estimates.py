@@ -170,12 +170,14 @@ class Estimates:
 
     @property
     def sigma(self) -> Array:
-        """(...): the residual standard error."""
+        """(...): the residual standard error; a robust fit's scale; and 1 for a likelihood."""
         return self._out(self._wide_sigma)
 
     @property
     def _wide_sigma(self) -> Tensor:
         values, divisor = self.tensors, self._divisor
+        if values.reweighted is not None:
+            return values.reweighted.scale
         if values.decay_sum is not None:
             divisor = divisor * (values.decay_sum / self._count)
         return values.residual_norm / divisor.sqrt()
@@ -193,7 +195,13 @@ class Estimates:
     @property
     def n_iter(self) -> Array | None:
         """(...): the epochs or iterations that an iterative fit ran."""
-        return None if self.tensors.training is None else self._out(self.tensors.training.n_iter)
+        record = self.tensors.training or self.tensors.reweighted
+        return None if record is None else self._out(record.n_iter)
+
+    @property
+    def deviance(self) -> Array | None:
+        """(...): that of `fit_glm`, without any penalty."""
+        return self.rss if self.setup.method == "glm" else None
 
     @property
     def lr(self) -> Array | None:
@@ -234,12 +242,17 @@ class Estimates:
             root, ratio = transformed(root, ratio, change)
         assert values.rank is not None
         params, norm = self.wide_params.detach(), values.residual_norm
+        if values.reweighted is not None:  # errors of size 1, and clusters enough for t to be normal
+            one = torch.ones_like(values.n_obs)
+            return Estimated(
+                params, root, ratio, one.double(), norm * 0, values.rank + one, values.rank, one << 62
+            )
         return Estimated(params, root, ratio, norm, rounding, self._count, values.rank, n_clusters)
 
     @property
     def cov_params(self) -> Array:
         """(..., p, p): the covariance of `params`. This and the other errors need `cov=`."""
-        return self._out(inference.covariance(self._estimated, self._divisor))
+        return self._out(inference.covariance(self._estimated))
 
     @cached_property
     def stderr(self) -> Array:
@@ -304,6 +317,8 @@ class Estimates:
         """
         given = self._estimated
         matrix = hypotheses.restrictions_of(R, self.param_names, given.params.device)
-        fvalue, df_num, df_denom, log_pvalue = hypotheses.f_test(given, matrix, value)
+        fvalue, df_num, df_denom, log_pvalue = hypotheses.f_test(
+            given, matrix, value, None if self.tensors.reweighted is None else self._divisor
+        )
         pvalue, df_denom = self._wide_out(log_pvalue.exp()), self._wide_out(df_denom.nan_to_num(0.0))
         return FTest(self._out(fvalue), pvalue, df_num, df_denom, self._wide_out(log_pvalue))

@@ -53,9 +53,10 @@ def of_frame(
     y: Any,
     groups: Array,
     of_arrays: Callable[..., Any],
-    is_interval: bool = False,
+    is_interval: bool,
+    exposure: Any,
 ) -> Any:
-    """`of_arrays(part, X, y, groups)` as a column of the frame's library, or as a frame if it is several.
+    """`of_arrays(part, X, y, groups, exposure)` as a column like the frame's, or as a frame of several.
 
     `parts` has a fit for each target of `fit`. `y` is None, `OWN_TARGET`, a name or an array.
     """
@@ -69,6 +70,8 @@ def of_frame(
     if y is not None and np.isscalar(y):
         targets, y = [design.Factor(y, y)], OWN_TARGET
     wanted = [*design.columns_of([*model.factors, *targets * (y is OWN_TARGET)]), *by]
+    exposure = source.exposure if exposure is None else exposure
+    wanted += [exposure] if isinstance(exposure, str) else []
     titles: list[Hashable] = (
         list(Interval._fields) if is_interval else ["prediction" if y is None else "residual"]
     )
@@ -77,27 +80,34 @@ def of_frame(
     is_frame = is_split or is_interval
     if is_lazy(table):
         frames.check_columns(table, wanted)
-        if fit.setup.method == "rolling" or groups is not None or not (y is None or y is OWN_TARGET):
+        if (
+            fit.setup.method == "rolling"
+            or groups is not None
+            or np.ndim(exposure)
+            or not (y is None or y is OWN_TARGET)
+        ):
             raise TypeError("This call needs the whole frame at once. Pass frame.compute().")
         own_y = y if y is None or targets[0] in model.targets else targets[0].name
         meta = [(title, np.asarray(fit.r2).dtype) for title in titles]
         return _by_partition(
             table,
-            lambda part: of_frame(fit, parts, part, own_y, None, of_arrays, is_interval),
+            lambda part: of_frame(fit, parts, part, own_y, None, of_arrays, is_interval, exposure),
             meta if is_frame else meta[0],
         )
     columns = frames.named_columns(table, wanted)
-    frames.check_rows(table, y=y, groups=groups)
+    frames.check_rows(table, y=y, groups=groups, exposure=exposure)
     variables = Variables(columns, len(table), model.clock)
     X = design.encoded(model, variables)
     results: list[Array] = []
+    if isinstance(exposure, str):
+        exposure = design.column_of(variables.numbers(exposure))
     if by:
         groups = (
             frames.labels_of(columns, by) if len(by) > 1 or len(parts) == 1 else encode_keys(columns[by[0]])
         )
     for part, target in zip(parts, targets, strict=True):
         own_y = design.column_of(design.target_of(target, variables, model.state)) if y is OWN_TARGET else y
-        values = of_arrays(part, X, own_y, groups)
+        values = of_arrays(part, X, own_y, groups, exposure)
         results += values if is_interval else [values]
     if any(values.ndim != 1 for values in results):
         return np.stack(results, -1) if is_split else values

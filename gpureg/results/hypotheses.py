@@ -196,7 +196,9 @@ def _log_tail(wald: Tensor, q: int, freedom: Tensor) -> Tensor:
     return total.clamp(max=0.0)
 
 
-def f_test(given: Estimated, matrix: Tensor, value: Any) -> tuple[Tensor, int, Tensor, Tensor]:
+def f_test(
+    given: Estimated, matrix: Tensor, value: Any, df_denom: Tensor | None
+) -> tuple[Tensor, int, Tensor, Tensor]:
     """F, its two degrees of freedom, and the logarithm of its p-value."""
     values = _value_of(value, (*given.rank.shape, len(matrix)), matrix.device)
     matrix, values = _independent(matrix, values.expand(*values.shape[:-1], len(matrix)))
@@ -210,6 +212,8 @@ def f_test(given: Estimated, matrix: Tensor, value: Any) -> tuple[Tensor, int, T
     if given.ratio is not None:
         involved = given.ratio.diagonal(0, -2, -1)[..., matrix.any(0)]
         wald.masked_fill_(involved.isnan().any(-1), math.nan)
-    if given.n_clusters is not None:
+    if df_denom is not None:
+        freedom = df_denom
+    elif given.n_clusters is not None:
         freedom = inference.cluster_freedom(given.n_clusters)
     return wald / len(matrix), len(matrix), freedom, _log_tail(wald, len(matrix), freedom)

@@ -42,8 +42,13 @@ def statistic(given: Estimated, name: str, dtype: torch.dtype = torch.float64) -
     return _STATISTIC(list(given), [_NUMBERS[name], int(dtype == torch.float64)], waits=False)[0]
 
 
-def covariance(given: Estimated, freedom: Tensor) -> Tensor:
-    sigma = (given.residual_norm / freedom.sqrt())[..., None, None]
+def error_size(given: Estimated) -> Tensor:
+    """What the root is multiplied by."""
+    return given.residual_norm / residual_freedom(given).sqrt()
+
+
+def covariance(given: Estimated) -> Tensor:
+    sigma = error_size(given)[..., None, None]
     root = given.root.masked_fill(given.params.isnan()[..., None, :], math.nan) * sigma
     if given.ratio is None:
         return root.mT @ root

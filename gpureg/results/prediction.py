@@ -123,6 +123,17 @@ def laid_out(values: Tensor, table: Table) -> Tensor:
     return values if table.layout == -1 else values.movedim(-1, table.layout)
 
 
+def through_link(linear: Tensor, table: Table, family: str, exposure: Array | None, axis: int) -> Tensor:
+    """The mean at a linear predictor, or y less that."""
+    mean = linear.sigmoid() if family == "binomial" else linear.exp()
+    if exposure is not None:
+        shape = shapes.broadcast(mean.shape, () if table.y is None else table.y.shape) or mean.shape
+        mean = mean * shapes.like_targets(
+            read(exposure, "exposure").values.to(mean.device), "exposure", shape, axis
+        )
+    return mean if table.y is None else table.y - mean
+
+
 def _rows(x: Tensor, y: Tensor, batch: tuple[int, ...]) -> Rows:
     n_rows = x.shape[-2]
     return Rows(

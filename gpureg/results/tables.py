@@ -17,7 +17,7 @@ from .estimates import Estimates
 from .values import TARGET
 
 # A key with one of these names takes that result's place.
-_FURTHER = ("sigma", "adj_r2", "df_resid", "status_name", "lr", "n_iter", "ridge", "lasso")
+_FURTHER = ("sigma", "adj_r2", "df_resid", "status_name", "lr", "n_iter", "ridge", "lasso", "deviance")
 
 
 class Text(NamedTuple):

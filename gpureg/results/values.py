@@ -60,6 +60,13 @@ class Tuning(NamedTuple):
     loss: Tensor  # (..., K): at each of `Setup.grid`
 
 
+class Reweighted(NamedTuple):
+    """Under another loss. The covariance is `root' @ root` itself, and a likelihood's rss its deviance."""
+
+    n_iter: Tensor
+    scale: Tensor
+
+
 class Values(NamedTuple):
     """Leading axes are the batch's, and floats are float64."""
 
@@ -81,6 +88,7 @@ class Values(NamedTuple):
     group: Tensor | None = None  # the position of each problem's label
     levels: Levels | None = None
     tuning: Tuning | None = None
+    reweighted: Reweighted | None = None
 
     def failed(self, mask: Tensor, status: int) -> "Values":
         """With these problems taken back, unless they have failed already."""
@@ -130,10 +138,11 @@ class FittedFrame(NamedTuple):
     keys: Any  # a native frame of the keys, a row for each group or rolling fit; or None
     has_target_key: bool = False  # then problem `g * K + k` is the k-th target of group g
     labels: Array | None = None  # with that key: those of the groups without it
+    exposure: Hashable | None = None
 
 
 class Setup(NamedTuple):
-    method: str  # "exact", "cv", "sgd", "gd" or "rolling"
+    method: str  # "exact", "cv", "glm", "robust", "sgd", "gd" or "rolling"
     intercept: bool
     cov: str | None
     backend: str
@@ -150,3 +159,4 @@ class Setup(NamedTuple):
     covariates: bool = False  # whether some were partialled out, with any intercept
     tuned: str | None = None  # the penalty that cross-validation chose
     grid: tuple[float, ...] = ()
+    loss: str | None = None  # a family, or a robust loss

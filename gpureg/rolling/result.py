@@ -119,7 +119,7 @@ class RollingFit(Fit):
         return self.setup.labels
 
     @untraced
-    def predict(self, X: Array, groups: Array | None = None, *, axis: int = -1, lag: int = 0) -> Array:
+    def predict(self, X: Array, groups: Array | None = None, *, axis: int = -1, lag: int = 0) -> Array:  # type: ignore[override]
         """(..., n) for X of (..., n, d): row i under the fit `lag` rows earlier in its series.
 
         `lag=1` is out of sample. A row with no such fit gives NaN. The fit knows each row's group, so
@@ -128,14 +128,14 @@ class RollingFit(Fit):
         return self._of_any_table(X, None, groups, axis, lag)
 
     @untraced
-    def residuals(
+    def residuals(  # type: ignore[override]
         self, X: Array, y: Array | None = None, groups: Array | None = None, *, axis: int = -1, lag: int = 0
     ) -> Array:
         """`y - predict(X, lag=lag)`, taken in float64 and laid out like `y`, whose row axis is `axis`."""
         return self._of_any_table(X, self._target(X, y), groups, axis, lag)
 
     @untraced
-    def predict_interval(
+    def predict_interval(  # type: ignore[override]
         self,
         X: Array,
         level: float = 0.95,

@@ -15,6 +15,7 @@ from .order import row_order
 from .project import project, projected_gram
 from .refine import refine
 from .residuals import residuals
+from .reweighted import reweight
 from .rolling import join, longest_run, roll, rotate_items, summarise
 from .sandwich import SUMS_CLUSTERS_IN_ORDER, sandwich, takes_sandwich
 from .scan import direct_rows, run_within, scan, takes_scan
@@ -51,6 +52,7 @@ __all__ = [
     "pull_back",
     "refine",
     "residuals",
+    "reweight",
     "roll",
     "rotate_items",
     "row_order",

@@ -2,9 +2,9 @@
 
 import math
 
-from ..math import active_set, binder, ridge_path
+from ..math import active_set, binder, reweighted, ridge_path
 from ..math.lanes import Work
-from . import simd
+from . import elementary, simd
 from .launch import inline
 from .simd import Pointer, Vector, keep_loops, pointer, width_of, with_lane
 
@@ -41,5 +41,8 @@ _PRIMITIVES = {
     **{"where": simd.where, "sqrt": simd.sqrt, "fma": simd.fma, "choose": _choose, "root": math.sqrt},
     **{"row": simd.load, "row_part": simd.load_part, "set_row": _set_row, "entry": _entry, "whole": int},
     **{"set_entry": _set_entry, "lane_sum": simd.total, "lane_max": simd.largest, "sync": keep_loops},
+    **{"exp": elementary.exp, "log": elementary.log},
 }
-ACTIVE_SET, RIDGE_PATH = map(binder(inline, lambda value: value, _PRIMITIVES), (active_set, ridge_path))
+ACTIVE_SET, REWEIGHTED, RIDGE_PATH = map(
+    binder(inline, lambda value: value, _PRIMITIVES), (active_set, reweighted, ridge_path)
+)

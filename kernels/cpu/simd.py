@@ -280,6 +280,32 @@ def shifted_up(_: Any, vector: Any) -> Any:
     )
 
 
+@intrinsic
+def power_of_two(_: Any, exponent: Any) -> Any:
+    """Of whole float64 numbers from -1022 to 1023."""
+
+    def emit(e: _Emitter) -> Any:
+        floats, words = e.llvm(exponent), e.llvm(VectorType(types.int64, exponent.width))
+        biased = e.builder.fadd(e.values[0], floats([2.0**52 + 1023] * exponent.width))  # now in the low bits
+        return e.builder.bitcast(
+            e.builder.shl(e.builder.bitcast(biased, words), words([52] * exponent.width)), floats
+        )
+
+    return _emits(exponent(exponent), emit)
+
+
+@intrinsic
+def exponent_of(_: Any, vector: Any) -> Any:
+    """The floor of the binary logarithm of positive, normal float64 numbers."""
+
+    def emit(e: _Emitter) -> Any:
+        words = e.llvm(VectorType(types.int64, vector.width))
+        biased = e.builder.lshr(e.builder.bitcast(e.values[0], words), words([52] * vector.width))
+        return e.convert(e.builder.sub(biased, words([1023] * vector.width)), types.float64)
+
+    return _emits(vector(vector), emit)
+
+
 def _by_halves(vector: Any, combine: Callable[[Any, Any, Any], Any]) -> Any:
     def emit(e: _Emitter) -> Any:
         value = e.values[0]

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..math import active_set, binder, ridge_path
+from ..math import active_set, binder, reweighted, ridge_path
 from ..math.lanes import Work
 from . import rules
 
@@ -61,9 +61,14 @@ def work_at(space: tl.tensor, d: tl.tensor, pitch: tl.tensor, LANES: tl.constexp
 
 
 _PRIMITIVES = {
-    **{name: getattr(rules.RANK, name) for name in ("where", "abs", "sqrt", "fma", "tl", "Real", "Mask")},
+    **{
+        name: getattr(rules.RANK, name)
+        for name in ("where", "abs", "sqrt", "exp", "log", "fma", "tl", "Real", "Mask")
+    },
     **{"row": _row, "row_part": _row_part, "set_row": _set_row, "entry": _entry, "set_entry": _set_entry},
     **{"lane_sum": _lane_sum, "lane_max": _lane_max, "whole": _whole, "sync": _sync, "Work": Work},
     **{"choose": rules.RANK.where, "root": rules.RANK.sqrt},
 }
-ACTIVE_SET, RIDGE_PATH = map(binder(triton.jit, tl.constexpr, _PRIMITIVES), (active_set, ridge_path))
+ACTIVE_SET, REWEIGHTED, RIDGE_PATH = map(
+    binder(triton.jit, tl.constexpr, _PRIMITIVES), (active_set, reweighted, ridge_path)
+)
