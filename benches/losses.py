@@ -63,7 +63,7 @@ class Logistic(Penalised):
             return torch.linalg.solve_ex(matrix, vector)[0]
 
         def intercept_first(coef: Any) -> Any:
-            return np.roll(np.array(coef[:2].to_list()), 1, 1)
+            return np.roll(np.array(coef[:2].to_list()).reshape(2, -1), 1, 1)
 
         return [
             self.ours(),
