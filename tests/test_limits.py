@@ -254,3 +254,22 @@ def test_a_failed_problem_has_no_gradient(target, rng):
 def test_bad_calls(rng, options, message):
     with pytest.raises(ValueError, match=message):
         fit(*noisy_problems(rng, (3, 9), 2), **options)
+
+
+def test_the_sum_holds_with_columns_of_very_different_sizes(compiled_target, rng):
+    X = np.linspace(0, 100, 30)[:, None] ** np.arange(1, 13)
+    result = compiled_target.run(fit, X, rng.normal(size=(200, 12)) @ X.T, bounds=(0, None), sum_to=1)
+    assert result.ok.mean() > 0.8
+    assert_allclose(result.coef[result.ok].sum(1), 1, 1e-11)
+
+
+def test_a_constant_y_that_is_fitted_exactly_is_ok(compiled_target, rng):
+    X = np.eye(3)[rng.integers(0, 3, (100, 40))]
+    result = compiled_target.run(fit, X, np.zeros(40), lasso=10 ** rng.uniform(-6, 0, 100), sum_to=1)
+    assert result.ok.all()
+    assert_allclose(result.coef, 1 / 3)
+
+
+def test_bounds_may_add_up_to_a_sum_of_zero_but_for_rounding(rng):
+    low = [0.1, 0.2, -0.3]
+    assert fit(*noisy_problems(rng, (9,), 3), bounds=(low, None), sum_to=0).coef.tolist() == low

@@ -22,7 +22,7 @@ def penalty_options(
 ) -> dict[str, Any]:
     """As `Inputs.per_problem`, which has the ridge and whichever others are given."""
     options = {"ridge": ridge}
-    if not (type(lasso) in (float, int) and lasso == 0):
+    if not (isinstance(lasso, Real) and not isinstance(lasso, bool) and lasso == 0):
         options["lasso"] = lasso
     if sum_to is not None:
         options["sum_to"] = sum_to
@@ -122,8 +122,8 @@ def _check_feasible(low: Tensor, high: Tensor, total: Tensor | None) -> None:
         )
     if total is not None:
         least, most, total = torch.broadcast_tensors(low.sum(-1), high.sum(-1), total.detach())
-        slack = total.abs() * (2.0**-52 * low.shape[-1])
-        wrong = ~((least <= total + slack) & (total - slack <= most) & total.isfinite())
+        below, above = (end.abs().sum(-1) * (2.0**-52 * low.shape[-1]) for end in (low, high))  # rounding
+        wrong = ~((least - below <= total) & (total <= most + above) & total.isfinite())
         if wrong.any():
             raise ValueError(
                 f"sum_to is {total[wrong][0].item()}, but within their bounds the coefficients add up to "

@@ -41,6 +41,7 @@ _FLAT = 2.0**-46  # of the largest that a slope's terms could be: no more than i
 _OPTIMAL = 2.0**-27  # of the largest that the slope itself could be
 _LEAST_PIVOT = 2.0**-46  # of a diagonal entry of G
 _LEAST_CENTRED = 2.0**-20  # of a column's squares about its shift
+_MOST_DRIFT = 2.0**-38  # of the coefficients' sizes, from their fixed sum
 _MOST_ROUNDS = 8
 
 
@@ -107,12 +108,14 @@ def _squares_of(gram: Real, pitch: int, shift: Real, squares: Real, i: int, pull
     )
 
 
-def _meet_sum(work: Work, wanted: Real) -> None:
-    """Share out what the coefficients lack of their sum, as far as their bounds allow."""
-    lacking = wanted
+def _meet_sum(work: Work, wanted: Real, slack: Real) -> None:
+    """Share out what the coefficients lack of their sum, as far as their bounds allow, unless that is
+    within `slack` of their sizes."""
+    lacking, size = wanted, work.zero
     for first in range(0, work.pitch, work.step):
         lacking -= lane_sum(_get(work, COEF, first))
-    k = work.d * 0
+        size += lane_sum(abs(_get(work, COEF, first)))
+    k, lacking = work.d * 0, choose(abs(lacking) > size * slack, lacking, work.zero)
     while (k < work.d) & (lacking != 0.0):
         value, low, high = _one(work, COEF, k), _one(work, _LOW, k), _one(work, _HIGH, k)
         moved = value + lacking
@@ -313,22 +316,24 @@ def solve(
         own_squares = where(work.lanes + first < d, _get(work, _NORM, first), 0.0)
         _set(work, _NORM, first, sqrt(where(own_squares > 0.0, own_squares, smallest)))
     sync()
-    if lift > 0.0:
-        _meet_sum(work, wanted)
 
     n_rounds, goes_on, is_optimal, rss, size = d * 0, is_sound, d < 0, zero, zero
     while goes_on:
+        if lift > 0.0:  # steps keep the sum only as well as the tableau has kept its digits
+            _meet_sum(work, wanted, choose(n_rounds > 0, zero + _MOST_DRIFT, zero))
         change, coef_squares, terms = _take_slopes(work, multiplier)
         rss, size, steepest = (
             tss + change - ridge * coef_squares,
             root(tss) + terms,
             _steepest(work, penalty)[0],
         )
-        is_optimal = steepest <= (root(tss) + root(abs(tss + change))) * _OPTIMAL
+        # A constant y that is fitted exactly leaves no scale but that of the terms' rounding.
+        scale = root(tss) + root(abs(tss + change))
+        is_optimal = steepest <= scale * _OPTIMAL + choose(tss > 0.0, zero, terms * (_FLAT * 4.0))
         is_flat = (steepest <= size * (_FLAT * 4.0)) & (is_optimal | (n_rounds > 2))
         goes_on = ~(is_flat | (is_optimal & (n_rounds > 2))) & (n_rounds < _MOST_ROUNDS)
         if goes_on:
-            flat = choose(n_rounds > 1, root(tss) + root(abs(tss + change)), size) * _FLAT
+            flat = choose(n_rounds > 1, scale, size) * _FLAT
             multiplier = _descend(work, penalty, lift, flat, multiplier)
         n_rounds += 1
 
