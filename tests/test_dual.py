@@ -87,3 +87,15 @@ def test_gradients(compiled_target, rng, layout):
 
     inputs = [compiled_target.tensor(own).requires_grad_() for own in values]
     assert torch.autograd.gradcheck(params, inputs, fast_mode=True)
+
+
+def test_a_constant_y_has_no_r2(rng):
+    result = fit(rng.normal(size=(20, 9, 40)), np.full(9, 0.1), ridge=1.0, weights=rng.uniform(size=(20, 9)))
+    assert np.isnan(result.r2).all() and not result.coef.any() and (result.intercept == 0.1).all()
+
+
+def test_a_large_column_does_not_hide_that_the_others_span_a_constant(rng):
+    X, y = rng.normal(size=(9, 40)), 5 + rng.normal(size=9)
+    X[:, 0] *= 1e9
+    result = fit(X, y, ridge=30.0, intercept=False)
+    assert_allclose(result.r2, 1 - result.rss / (9 * y.var()))

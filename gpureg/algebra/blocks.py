@@ -98,12 +98,17 @@ def has_one_design(rows: Rows) -> bool:
 
 
 def blocks_of(
-    rows: Rows, device: torch.device, extra_columns: int = 0, at_once: bool = False
+    rows: Rows,
+    device: torch.device,
+    extra_columns: int = 0,
+    at_once: bool = False,
+    only: Tensor | None = None,
 ) -> Iterator[Block]:
     """Every item of a whole dense batch or a table's groups, on `device`, with little padding.
 
     The work on a block takes `extra_columns` for each row. `at_once` makes as few blocks as there can be,
-    since the backward pass of each costs as much as the whole input.
+    since the backward pass of each costs as much as the whole input. Items outside the mask `only` may be
+    left out.
     """
     budget, items = (
         math.inf if at_once else block_bytes(device),
@@ -112,6 +117,7 @@ def blocks_of(
     if has_one_design(rows):
         block, items = _shared(rows, device, budget)
         yield block
+    items = items if only is None else items[only[items]]
     sizes = rows.lengths()[items].double().log2().ceil().clamp(min=0)
     for size in sizes.unique().tolist():
         alike = items[sizes == size]
@@ -126,3 +132,13 @@ def centred(values: Tensor, weights: Tensor, intercept: bool) -> tuple[Tensor, T
         return values, values.new_zeros(len(values), 1, values.shape[2])
     mean = (weights / weights.sum(1, keepdim=True).clamp(min=2.0**-1000))[:, None] @ values
     return values - mean, mean
+
+
+def centred_closely(values: Tensor, weights: Tensor, intercept: bool) -> tuple[Tensor, Tensor]:
+    """As `centred`, from the heaviest row. So a constant column becomes zero, and a large mean leaves no
+    rounding that could pass for variation."""
+    if not (intercept and weights.shape[1]):
+        return centred(values, weights, intercept)
+    first = values.detach()[torch.arange(len(values), device=values.device), weights.argmax(1), None]
+    values, mean = centred(values - first, weights, intercept)
+    return values, mean + first

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..algebra.blocks import Block, blocks_of, centred
+from ..algebra.blocks import Block, blocks_of, centred_closely
 from ..core.operators import records_gradients
 from ..core.records import mapped, moved, taken
 from ..core.tracing import untraced
@@ -63,15 +63,26 @@ def _spans_constant(gram: Tensor, constant: Tensor) -> Tensor:
     return left.square().sum(1) <= CONSTANT_LEFT
 
 
+def _has_constant(x: Tensor, gram: Tensor, constant: Tensor) -> Tensor:
+    """Large columns can hide the others in `gram`, so a design without one is scaled and tried again."""
+    found = _spans_constant(gram, constant)
+    if x.shape[1] and len(others := (~found).nonzero()[:, 0]):
+        scaled = torch.nn.functional.normalize(x[others], math.inf, 1, 2.0**-1000)
+        found[others] = _spans_constant(scaled @ scaled.mT, constant[others])
+    return found
+
+
 def _of_block(block: Block, problems: Problems) -> list[tuple[Tensor, Solution]]:
     assert problems.ridge is not None
     intercept, weights, least = problems.intercept, block.weights, _LEAST_PIVOTS[problems.output.dtype]
     n_obs, total = (weights > 0).sum(1), weights.sum(1, keepdim=True)
     roots = weights.where(weights > 0, 1.0).sqrt() * (weights > 0)
-    x, x_mean = centred(block.x, weights, intercept)
+    x, x_mean = centred_closely(block.x, weights, intercept)
     x = x if problems.rows.weights is None and bool((roots == 1).all()) else x * roots[..., None]
     gram, constant = x @ x.mT, (roots / total.clamp(min=2.0**-1000).sqrt()).detach()
-    has_constant = torch.ones_like(block.poisoned) if intercept else _spans_constant(gram.detach(), constant)
+    has_constant = (
+        torch.ones_like(block.poisoned) if intercept else _has_constant(x.detach(), gram.detach(), constant)
+    )
     # Centring leaves the constant, and a gap its row, no pivot but the ridge. Nor has y a part in those.
     size = gram.detach().diagonal(0, 1, 2).sum(1)[:, None, None] / max(1, gram.shape[1])
     gram = gram + size * (constant[:, :, None] * constant[:, None] * intercept + torch.diag_embed(roots == 0))
@@ -83,7 +94,10 @@ def _of_block(block: Block, problems: Problems) -> list[tuple[Tensor, Solution]]
         kinds = torch.arange(every.shape[1], device=x.device) if ridges.requires_grad else ridges[0]
         for kind in kinds.unique() if every.shape[1] > 1 else [None]:
             own = slice(None) if kind is None else (kinds == kind).nonzero()[:, 0]
-            items, (y, y_mean) = every.to(x.device)[:, own], centred(targets[:, own].mT, weights, intercept)
+            items, (y, y_mean) = (
+                every.to(x.device)[:, own],
+                centred_closely(targets[:, own].mT, weights, intercept),
+            )
             coef, residuals = _solved(x, gram, y * roots[..., None], ridges[:, own][:, 0], least)
             params = torch.cat([y_mean.mT - coef @ x_mean.mT, coef], 2) if intercept else coef
             y, rss = y.detach() * roots.detach()[..., None], residuals.detach().square().sum(2)
