@@ -210,3 +210,51 @@ def test_gradients_are_those_of_the_fit_at_the_best_value(compiled_target, rng):
 def test_bad_calls(rng, options, message):
     with pytest.raises(ValueError, match=message):
         fit_cv(*noisy_problems(rng, (3, 9), 2), **options)
+
+
+@pytest.mark.parametrize(("tuned", "folds"), [("ridge", 4), ("ridge", "loo"), ("lasso", 4)])
+@pytest.mark.parametrize("row", [0, 17])
+def test_an_outlier_leaves_the_other_folds_their_digits(compiled_target, rng, tuned, folds, row):
+    X, y = noisy_problems(rng, (3, 24), 3)
+    X[1, row, 0], y[2, 1:] = 1e9, np.nan
+    result = compiled_target.run(fit_cv, X, y, folds=folds, **{tuned: GRID})
+    for k in range(2):
+        loss, final = by_refitting(X[k], y[k], np.ones(24), folds, tuned, GRID)
+        assert_allclose(result.cv_loss[k], loss, 1e-6, 1e-6 * loss.min())
+        assert_allclose(result.params[k], final.params, 1e-6)
+    assert result.status[2] == Status.TOO_FEW_ROWS
+
+
+@pytest.mark.parametrize("tuned", ["ridge", "lasso"])
+def test_a_fold_may_have_nearly_all_the_weight(rng, tuned):
+    (X, y), weights = noisy_problems(rng, (24,), 3), np.repeat([1.0, 1e-15], 12)
+    grid = [1e-15, 1e-13] if tuned == "ridge" else [0.01, 0.3]
+    result = fit_cv(X, y, weights=weights, folds=2, **{tuned: grid})
+    assert_like_refitting(result, X, y, weights, 2, tuned, grid)
+
+
+def test_nanoseconds_do_not_hide_the_other_columns(rng):
+    X, y = noisy_problems(rng, (24,), 3)
+    X[:, 1] = 1.7e18 + 2e15 * np.arange(24)
+    loss = by_refitting(X, y, np.ones(24), "loo", "ridge", GRID)[0]
+    assert_allclose(fit_cv(X, y, ridge=GRID, folds="loo").cv_loss, loss, 1e-6)
+
+
+def test_leaving_one_out_of_few_rows_ignores_a_large_mean(rng):
+    X, y, grid = rng.integers(0, 9, (7, 20)) * 1.0, rng.normal(size=7), [0.0, 0.01, 10.0]
+    expected = fit_cv(X, y, ridge=[1e-12, *grid[1:]], folds="loo").cv_loss
+    assert_allclose(fit_cv(X + 1e9, y, ridge=grid, folds="loo").cv_loss, expected, 1e-8)
+
+
+def test_one_design_that_overflows_spares_the_others(rng):
+    X, y = noisy_problems(rng, (2, 12), 2)
+    X[0, :2, 0] = 1.7e308, -1.7e308
+    assert_like_refitting(fit_cv(X, y, ridge=GRID, folds="loo")[1], X[1], y[1], np.ones(12), "loo")
+
+
+def test_odd_folds(rng):
+    X, y = noisy_problems(rng, (12,), 2)
+    with pytest.raises(TypeError, match="folds"):
+        fit_cv(X, y, lasso=GRID, folds=None)
+    assert fit_cv(X, y, ridge=GRID, folds=10**12).status == Status.TOO_FEW_ROWS
+    assert fit_cv(X, y, ridge=GRID, lasso=np.float64(0), folds="loo").ok

@@ -17,9 +17,11 @@ from ..kernels.records import Rule, Sums
 from ..kernels.rows import Rows
 from .limited import residual_factors
 from .spectral import fold_starts
-from .sums import by_owner, means_of, rebased, sums_of
+from .sums import by_owner, means_of, merged, rebased, sums_of
 
-_LEAST_CENTRED = 2.0**-42  # of a column's squares in all the folds; what is less may be their rounding
+_LEAST_CENTRED = 2.0**-42  # of the squares that a column's came from; what is less may be their rounding
+_LEAST_LEFT = 2.0**-20  # of all the folds' squares or weight: the least that subtracting one may leave
+_MERGED_BYTES = 1 << 24  # of sums at once
 
 
 class Folds(NamedTuple):
@@ -116,6 +118,15 @@ def by_label(rows: Rows) -> Folds:
     return _listed(rows, owners, torch.cat([every * 0, firsts[firsts > 0]])[order])
 
 
+def _merged_others(folds: Folds, some: Tensor) -> Sums:
+    """The sums of the others of `some` folds, added up. Each must have others."""
+    firsts = folds.offsets[folds.owners[some]]
+    counts = folds.offsets[folds.owners[some] + 1] - firsts - 1
+    owners = torch.repeat_interleave(counts)
+    pieces = torch.arange(len(owners), device=owners.device) + (firsts + counts - counts.cumsum(0))[owners]
+    return merged(taken(folds.sums, pieces + (pieces >= some[owners])), owners, len(some))
+
+
 def _others(folds: Folds) -> Sums:
     """For each fold, the sums of its item's others. A column that is constant there comes out exactly so."""
     totals = taken(folds.totals, folds.owners)
@@ -123,7 +134,14 @@ def _others(folds: Folds) -> Sums:
         gram=totals.gram - rebased(folds.sums, totals.shift).gram, n_obs=totals.n_obs - folds.sums.n_obs
     )
     rest = rebased(rest, means_of(rest))
-    varies = rest.gram.diagonal(0, 1, 2)[:, 1:] > totals.squares * _LEAST_CENTRED
+    # A fold with an outlier, or with nearly all the weight, takes the others' digits with it.
+    wholes, counts = torch.cat([totals.gram[:, :1, 0], totals.squares], 1), folds.offsets.diff()[folds.owners]
+    is_lost = ~(rest.gram.diagonal(0, 1, 2) >= wholes * _LEAST_LEFT).all(1) & (rest.n_obs > 0)
+    if len(lost := is_lost.nonzero()[:, 0]):
+        for some in lost.split(max(1, _MERGED_BYTES // (rest.gram[0].nbytes * int(counts[lost].max())))):
+            own = _merged_others(folds, some)
+            put(rest, some, rebased(own, means_of(own)))
+    varies = rest.gram.diagonal(0, 1, 2)[:, 1:] > rest.squares * _LEAST_CENTRED
     rest.gram[:, 1:, 1:] *= varies[:, :, None] & varies[:, None]
     rest.gram[:, 0, 1:] = rest.gram[:, 1:, 0] = 0.0
     return rest._replace(squares=rest.gram.diagonal(0, 1, 2)[:, 1:].contiguous())

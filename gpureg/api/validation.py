@@ -68,7 +68,7 @@ def fit_cv(
         for name in ("lasso",) if tuned == "lasso" else set(options) - {"ridge"}:
             name = "bounds" if name in ("low", "high") else name
             raise ValueError(f"folds='loo' is for ridge alone, and not for {name}. Pass a count of folds.")
-    elif isinstance(folds, Integral | float):
+    elif folds is None or isinstance(folds, Integral | float):
         n_folds = checks.whole_number("folds", folds, 2)
     else:
         labels = folds

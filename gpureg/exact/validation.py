@@ -85,6 +85,8 @@ class Search(NamedTuple):
                 loss = kernels_for(rows.device).fold_losses(
                     folds.totals, folds.sums, folds.offsets, grid, rule.intercept
                 )
+                if not (quiet(loss) >= 0).all():  # NaN is then left only where the rows could do better
+                    loss[(folds.totals.n_obs < rule.min_obs) | folds.totals.poisoned.bool()] = math.inf
             else:
                 loss = by_moments.limited_losses(
                     folds, (self._at(rule, value.expand(rows.n_items)) for value in grid)
@@ -101,6 +103,21 @@ class Search(NamedTuple):
         )
         costs = {"item_bytes": item_bytes, "row_bytes": 48 if self.n_folds is None else 12 + rows.n_features}
         return map_items(rows, problems.device, job, passes=2 + len(self.grid) / 4, **costs)  # type: ignore[arg-type]
+
+    def _by_spectrum(self, problems: Problems, only: Tensor | None = None) -> Tensor:
+        grid = torch.tensor(self.grid, dtype=torch.float64)
+        return spectral_losses(problems.rows, problems.device, grid, self.n_folds, problems.intercept, only)
+
+    def _found(self, problems: Problems, solves: bool) -> _Found:
+        """Where moments leave a ridge too few digits, the decomposition takes their place."""
+        if self._is_spectral(problems):
+            return _Found(self._by_spectrum(problems))
+        found = self._by_moments(problems, solves)
+        if problems.limits is not None or (quiet(found.loss) >= 0).all():
+            return found
+        is_lost = found.loss.isnan().any(1)
+        loss = self._by_spectrum(problems, is_lost).where(is_lost[:, None], found.loss)
+        return _Found(loss, found.solution if self._best(loss).equal(self._best(found.loss)) else None)
 
     def _is_spectral(self, problems: Problems) -> bool:
         rows = problems.rows
@@ -150,14 +167,9 @@ class Search(NamedTuple):
         is_recorded = records_gradients(*problems.sources)
         with torch.no_grad():
             plain = problems._replace(rows=mapped(Tensor.detach, problems.rows))
-            if self._is_spectral(problems):
-                grid = torch.tensor(self.grid, dtype=torch.float64)
-                loss, solution = (
-                    spectral_losses(plain.rows, plain.device, grid, self.n_folds, spec.intercept),
-                    None,
-                )
-            else:
-                loss, solution = self._by_moments(plain, not is_recorded)
+            # With more folds than rows, `min_obs` fails every problem however many there are.
+            search = self._replace(n_folds=self.n_folds and min(self.n_folds, max(2, plain.rows.longest)))
+            loss, solution = search._found(plain, not is_recorded)
         best = self._best(loss)
         values = values_of(solution or self._solved(problems, best, is_recorded), None)
         values = values.failed(torch.as_tensor(~(quiet(loss) < math.inf).any(1)), TOO_FEW_ROWS)

@@ -3,7 +3,9 @@
 from .lanes import Work, choose, entry, row, row_part, set_row, sync
 from .primitives import Mask, Real, fma, where
 
-_LEAST_PIVOT = 2.0**-42  # of a column's squares in all the folds; what is less may be their rounding
+# Of a column's squares in all the folds.
+_LEAST_PIVOT = 2.0**-42  # what is less may be their rounding, so with no ridge the column is dropped
+_LEAST_TRUSTED = 2.0**-36  # what is less has too few digits, so with a ridge the loss is NaN
 
 # The runs of the moments' `Work.space`. Then d + 1 hold the other folds' moments, and d + 1 the fold's own.
 _OFFSET, _OWN_OFFSET, _APART, _MEAN, _LEVEL, _MOMENTS = range(6)
@@ -67,6 +69,7 @@ def held_out_loss(moments: Work, work: Work, gram: Real, own_weight: Real, ridge
     """The weighted sum of the fold's squared errors, after `set_moments`."""
     d, lanes, step, space, zero = work.d, work.lanes, work.step, work.space, ridge * 0.0
     last, undivided = d * (d + 1) // 2, (d + 1) * (d + 2) // 2
+    lost = where(ridge > 0.0, zero / zero, zero)
     sync()
     # LDL' of the other folds' moments, with reciprocals on the diagonal. y's row is then L^-1 X'y over D.
     for i in range(d + 1):
@@ -80,8 +83,9 @@ def held_out_loss(moments: Work, work: Work, gram: Real, own_weight: Real, ridge
             set_row(space, (undivided + j) * step, lanes, value)
             set_row(space, (own + j) * step, lanes, divided)
         if i < d:
-            least = (entry(gram, (i + 1) * (d + 3)) + _one(moments, _MOMENTS + i, i)) * _LEAST_PIVOT
-            set_row(space, (own + i) * step, lanes, where(pivot > least, 1.0 / pivot, 0.0))
+            squares = entry(gram, (i + 1) * (d + 3)) + _one(moments, _MOMENTS + i, i)
+            least = where(ridge > 0.0, zero + squares * _LEAST_TRUSTED, zero + squares * _LEAST_PIVOT)
+            set_row(space, (own + i) * step, lanes, where(pivot > least, 1.0 / pivot, lost))
     # Back-substitution turns it into the coefficients.
     held = _MOMENTS + d + 1
     level, loss = zero + _one(moments, _LEVEL, d), zero + _one(moments, held + d, d)
