@@ -162,6 +162,13 @@ def test_a_bad_problem_gets_a_status(compiled_target, rng, method, options):
     assert fit_cv(X[3], y[3], **one_fold).status == Status.TOO_FEW_ROWS
 
 
+def test_a_fold_that_falls_short_shows_in_the_status(compiled_target, rng):
+    X, y = noisy_problems(rng, (2, 24), 2)
+    X[0, :12, 1] = X[0, :12, 0] + 1e-7 * y[0, :12]
+    result = compiled_target.run(fit_cv, X, y, ridge=[0.0], bounds=(-1e30, None), folds=2)
+    assert result.status.tolist() == [Status.NOT_CONVERGED, Status.OK]
+
+
 def test_cubes_dask_saving_and_plots(rng, tmp_path):
     X, y = noisy_problems(rng, (4, 20), 1)
     seasons = np.arange(20) % 4

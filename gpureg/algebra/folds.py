@@ -15,6 +15,7 @@ from ..core.staging import row_numbers
 from ..inputs.gaps import used_rows
 from ..kernels.records import Rule, Sums
 from ..kernels.rows import Rows
+from ..kernels.rules import NOT_CONVERGED
 from .limited import residual_factors
 from .spectral import fold_starts
 from .sums import by_owner, means_of, merged, rebased, sums_of
@@ -147,15 +148,18 @@ def _others(folds: Folds) -> Sums:
     return rest._replace(squares=rest.gram.diagonal(0, 1, 2)[:, 1:].contiguous())
 
 
-def limited_losses(folds: Folds, rules: Iterable[Rule]) -> Tensor:
-    """(items, K): the weighted mean squared error under each of the `rules`, which have limits."""
+def limited_losses(folds: Folds, rules: Iterable[Rule]) -> tuple[Tensor, Tensor]:
+    """The weighted mean squared error under each of the `rules`, which have limits, (items, K); and whether
+    any of an item's fits fell short."""
     rest, own, n_items = _others(folds), folds.sums, len(folds.totals.n_obs)
-    columns = []
+    columns, is_short = [], torch.zeros_like(own.poisoned)
     for rule in rules:
         fits = kernels_for(own.gram.device).factor_limited(
             rest, rule.take(folds.owners)._replace(min_obs=1, precise=True)
         )
+        is_short |= fits.status == NOT_CONVERGED
         factors = residual_factors(fits.params, own.shift, rule.intercept)
         losses = ((own.gram @ factors[:, :, None])[:, :, 0] * factors).sum(1).clamp_(min=0.0)
         columns.append(by_owner(losses.masked_fill_(own.n_obs == 0, 0.0), folds.owners, n_items))
-    return torch.stack(columns, 1).div_(folds.totals.gram[:, :1, 0])
+    n_short = by_owner((is_short & (own.n_obs > 0)).double(), folds.owners, n_items)
+    return torch.stack(columns, 1).div_(folds.totals.gram[:, :1, 0]), n_short > 0

@@ -22,7 +22,7 @@ from ..inputs.shapes import check_width
 from ..inputs.spec import Inputs, Spec
 from ..kernels.records import Rule, Solution, Sums
 from ..kernels.rows import Rows
-from ..kernels.rules import NOT_CONVERGED, TOO_FEW_ROWS
+from ..kernels.rules import NOT_CONVERGED, OK, TOO_FEW_ROWS
 from ..results.fit import Fit, fit_of
 from ..results.values import Tuning, values_of
 from .local import solve_any
@@ -45,6 +45,7 @@ class _Summed(LocalData):
 class _Found(NamedTuple):
     loss: Tensor
     solution: Solution | None = None
+    is_short: Tensor | None = None  # whether a fold's fit was NOT_CONVERGED
 
 
 class Search(NamedTuple):
@@ -81,6 +82,7 @@ class Search(NamedTuple):
                 if self.n_folds is None
                 else by_moments.in_blocks(rows, self.n_folds)
             )
+            is_short = None
             if rule.limits is None:
                 loss = kernels_for(rows.device).fold_losses(
                     folds.totals, folds.sums, folds.offsets, grid, rule.intercept
@@ -88,11 +90,11 @@ class Search(NamedTuple):
                 if not (quiet(loss) >= 0).all():  # NaN is then left only where the rows could do better
                     loss[(folds.totals.n_obs < rule.min_obs) | folds.totals.poisoned.bool()] = math.inf
             else:
-                loss = by_moments.limited_losses(
+                loss, is_short = by_moments.limited_losses(
                     folds, (self._at(rule, value.expand(rows.n_items)) for value in grid)
                 )
             data, rule = _Summed(rows._replace(labels=None), folds.totals), self._at(rule, self._best(loss))
-            return _Found(loss, solve_data(data, rule, problems.spec) if solves else None)
+            return _Found(loss, solve_data(data, rule, problems.spec) if solves else None, is_short)
 
         rows = problems.rows
         n_folds = self.n_folds or 1
@@ -169,10 +171,14 @@ class Search(NamedTuple):
             plain = problems._replace(rows=mapped(Tensor.detach, problems.rows))
             # With more folds than rows, `min_obs` fails every problem however many there are.
             search = self._replace(n_folds=self.n_folds and min(self.n_folds, max(2, plain.rows.longest)))
-            loss, solution = search._found(plain, not is_recorded)
+            loss, solution, is_short = search._found(plain, not is_recorded)
         best = self._best(loss)
         values = values_of(solution or self._solved(problems, best, is_recorded), None)
         values = values.failed(torch.as_tensor(~(quiet(loss) < math.inf).any(1)), TOO_FEW_ROWS)
+        if is_short is not None:
+            values = values._replace(
+                status=values.status.masked_fill(is_short & (values.status == OK), NOT_CONVERGED)
+            )
         is_lost = (quiet(values.status) >= TOO_FEW_ROWS) & (quiet(values.status) != NOT_CONVERGED)
         tuning = Tuning(best.clone(), loss)
         quiet(tuning.best)[is_lost] = quiet(loss)[is_lost] = math.nan
