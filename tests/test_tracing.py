@@ -114,7 +114,7 @@ def test_the_operator_declares_its_outputs(target, keep_root):
     X, y, _ = gpureg.make_regressions(3, 9, 2, device=target.device)
     spec = Spec(cov="HC0" if keep_root else None, repair=False)
     settings = [*spec.numbers(), 0, gradients._IN_PLACE, keep_root]
-    arguments = (X.requires_grad_(), y, *[None] * 6, settings)
+    arguments = (X.requires_grad_(), y, *[None] * 8, settings)
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
     assert set(torch.library.opcheck(torch.ops.gpureg.fit, arguments, test_utils=checks).values()) == {
         "SUCCESS"

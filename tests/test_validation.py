@@ -164,7 +164,7 @@ def test_a_bad_problem_gets_a_status(compiled_target, rng, method, options):
 
 def test_a_fold_that_falls_short_shows_in_the_status(compiled_target, rng):
     X, y = noisy_problems(rng, (2, 24), 2)
-    X[0, :12, 1] = X[0, :12, 0] + 1e-7 * y[0, :12]
+    X[0, :12, 1] = X[0, :12, 0] + 3e-8 * y[0, :12] / y[0, :12].std()
     result = compiled_target.run(fit_cv, X, y, ridge=[0.0], bounds=(-1e30, None), folds=2)
     assert result.status.tolist() == [Status.NOT_CONVERGED, Status.OK]
 

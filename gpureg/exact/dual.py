@@ -20,11 +20,11 @@ _LEAST_PIVOTS = {torch.float64: 2.0**-16, torch.float32: 2.0**-26}  # of the tra
 def takes_dual(problems: Problems) -> bool:
     """It waits for the device, and is not one step of a graph. So those who ask for either get it last."""
     rows, ridge = problems.rows, problems.ridge
-    if rows.n_features < _FEWEST_FEATURES or rows.longest >= rows.n_features or ridge is None:
+    if ridge is None or rows.n_features < _FEWEST_FEATURES:
         return False
     if rows.n_features <= MAX_FEATURES and (torch.compiler.is_compiling() or not problems.spec.repair):
         return False
-    return problems.limits is None and bool((ridge > 0).all())
+    return rows.longest < rows.n_features and problems.limits is None and bool((ridge > 0).all())
 
 
 def _by_qr(x: Tensor, y: Tensor, ridge: Tensor) -> tuple[Tensor, Tensor]:

@@ -157,7 +157,7 @@ def problems_of(
         rows = grouping.applied_to(rows)
         shape, labels = (grouping.offsets.shape[0] - 1,), grouping.labels
         labelling = labelling._replace(keys=grouping.keys)
-    if not may_be_wide or rows.longest > MAX_FEATURES:
+    if rows.n_features > MAX_FEATURES and (not may_be_wide or rows.longest > MAX_FEATURES):
         shapes.check_width(sources[0].shape)
     batch = Batch(shape, kept, labelling, labels)
     ridge, limits = ridge_of(per_problem, spec, batch), limits_of(per_problem, spec, batch, rows.n_features)

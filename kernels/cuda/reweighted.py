@@ -38,6 +38,7 @@ def _reweighted(
     d: tl.tensor,
     n_values: tl.tensor,
     LANES: tl.constexpr,
+    HAS_OFFSETS: tl.constexpr,
 ) -> None:
     FIRST: tl.constexpr = 1 if out.has_constant is None else 0
     p = d + FIRST
@@ -63,7 +64,7 @@ def _reweighted(
                     centre = tl.load(out.centre + item * (d + 1) + j)
                     tl.store(work.space + (_FIRST_COLUMN + FIRST + j) * pitch + t, value - centre)
                     is_used &= value == value
-                if offsets is not None:
+                if HAS_OFFSETS:
                     offset = fetch_target(offsets, locate(offsets, item, item < n_items), row, t < n_rows)[0]
                 tl.store(work.space + _TARGET * pitch + t, y.to(tl.float64))
                 tl.store(work.space + _WEIGHT * pitch + t, tl.where(is_used, weight.to(tl.float64), 0.0))
@@ -124,6 +125,7 @@ def reweight(rows: Rows, offsets: Tensor | None, job: Reweighting, solution: Sol
             n_values,
             lanes,
         ),
+        extra is not None,
         warps=lanes // WARP,
         roomy=True,
         enable_fp_fusion=False,  # an item's lanes must agree to the bit on what they branch on

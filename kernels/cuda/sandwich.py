@@ -129,6 +129,7 @@ def _sandwich(
 
     So it does with `labels`, whose y holds each row's cluster. A cluster's rows must follow each other.
     """
+    CLUSTERED: tl.constexpr = 0 if solution.n_clusters is None else 1
     for group in range(tl.program_id(0), tl.cdiv(n_items, 32 // LANES), tl.num_programs(0)):
         item, lane = lane_items(tl.cast(group, tl.int64), LANES, 32)
         span, fit = (
@@ -143,7 +144,7 @@ def _sandwich(
             gram += ((zero,) * (i + 1),)
         windows, slot, is_full = (zero,) * P, length * 0, length < 0
         cluster, n_clusters = zero - 1.0, length * 0
-        for step in range(0, tl.max(length + own_lags) + (labels is not None), LANES):
+        for step in range(0, tl.max(length + own_lags) + CLUSTERED, LANES):
             t = step + lane
             values, weight, used, _ = read_columns(reader, span, span.start + t, t < length, D)
             terms = _scores(fit, values, weight, used, power)
@@ -165,7 +166,7 @@ def _sandwich(
                     terms += (tl.where(used, windows[k], 0.0),)
                 slot += used.to(tl.int32)
                 is_full, slot = is_full | (slot > own_lags), tl.where(slot > own_lags, 0, slot)
-            if labels is not None:  # a cluster's sum counts once the next begins, or the rows end
+            if CLUSTERED:  # a cluster's sum counts once the next begins, or the rows end
                 row = row_at(labels, span.start + t, used)
                 label = fetch_target(labels, locate(labels, item, item < n_items), row, used)[0]
                 begins = used & (label != cluster)
@@ -186,7 +187,7 @@ def _sandwich(
                 updated += (entries,)
             gram = updated
         share, live = 1.0 / (tl.cast(lags, tl.float64) + 1.0), item < n_items
-        if labels is not None:
+        if CLUSTERED:
             n_obs, rank = tl.load(solution.n_obs + item, mask=live), tl.load(solution.rank + item, mask=live)
             share = INFERENCE.cluster_factor(
                 n_clusters.to(tl.float64), n_obs.to(tl.float64), rank.to(tl.float64)
