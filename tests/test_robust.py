@@ -127,3 +127,30 @@ def test_bad_calls(options, message):
         fit_robust([0, 1, 2], [1, 0, 1], **options)
     with pytest.raises(ValueError, match="limit for huber fits is 256"):
         fit_robust(np.zeros((3, 257)), np.zeros(3))
+
+
+def test_most_y_are_zero(compiled_target, rng):
+    X = rng.normal(size=(200, 50, 2))
+    y = rng.integers(-2, 4, (200, 50)) * (np.arange(50) < 7)
+    result = compiled_target.run(fit_robust, X, y)
+    assert result.ok.all() and not result.sigma.any()
+    assert_allclose(result.params, 0, atol=1e-13)
+
+
+@pytest.mark.parametrize("loss", NORMS)
+def test_values_whose_squares_leave_the_range(compiled_target, rng, loss):
+    X, y = noisy_problems(rng, (50,), 2)
+    rows = [np.r_[sentinel, y[1:]] for sentinel in (1e6, 1e30, 1e300)]
+    result = compiled_target.run(fit_robust, X, np.array([*rows, rows[0] * 1e-200]), loss=loss, max_iter=500)
+    assert result.ok.all()
+    assert_allclose(result.params / [[1], [1], [1], [1e-200]], result.params[[0] * 4], 1e-6)
+    largest = compiled_target.run(fit_robust, X, np.r_[[1.7e308] * 9, y[9:]], loss=loss)
+    assert largest.status == Status.NONFINITE
+
+
+def test_a_large_level_does_not_end_the_steps_early(compiled_target, rng):
+    X = rng.normal(size=(100, 50, 2))
+    y = X @ [1, 2] + rng.standard_t(3, (100, 50)) + 2.0**40
+    result = compiled_target.run(fit_robust, X, y)
+    assert result.ok.all()
+    assert_allclose(result.coef, fit_robust(X, y - 2.0**40).coef, atol=4 * np.spacing(2.0**40))

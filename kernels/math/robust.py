@@ -1,6 +1,6 @@
 """M-estimates by reweighted least squares (Holland and Welsch, 1977), after `reweighting.whiten`."""
 
-from ..rules import NOT_CONVERGED, OK
+from ..rules import NONFINITE, NOT_CONVERGED, OK
 from .lanes import Work, choose, entry, lane_max, lane_sum, root
 from .losses import robust_weight
 from .primitives import Mask, Real, fma, where
@@ -25,6 +25,7 @@ from .reweighting import (
 
 _NORMAL_MEDIAN = 0.6744897501960817  # of the size of a standard normal value
 _ROUNDING = 2.0**-46  # of the fitted values
+_LEVEL_ROUNDING = 2.0**-51  # of the intercept, under which no step can move it
 _STEPS_BETWEEN_LEAPS = 12
 
 
@@ -42,6 +43,15 @@ def _set_residuals(work: Work, n: int, small: Work) -> tuple[Real, Real]:
             where(size > 0.0, fma(size, size, squares), squares),
         )
     return lane_max(largest), lane_sum(squares)
+
+
+def _least_size(work: Work, n: int, largest: Real) -> Real:
+    """Of the sizes that are not zero."""
+    negated = zeros(work) - largest
+    for first in range(0, n, work.step):
+        size = get(work, CHANGE, first)
+        negated = where((size > 0.0) & (-size > negated), -size, negated)
+    return -lane_max(negated)
 
 
 def _median(work: Work, n: int, n_obs: Real, largest: Real, guess: Real) -> Real:
@@ -107,10 +117,15 @@ def _error_scale(work: Work, n: int, loss: int, unit: Real, n_obs: Real, rank: R
 
 
 def _norm(small: Work, run: int, start: int) -> Real:
-    squares = small.zero
+    """Its squares neither overflow nor vanish."""
+    total, squares = small.zero, small.zero
     for k in range(start, small.d):
-        squares += entry(small.space, run * small.pitch + k) * entry(small.space, run * small.pitch + k)
-    return root(squares)
+        total += abs(entry(small.space, run * small.pitch + k))
+    total = choose(total > 0.0, total, small.zero + 1.0)
+    for k in range(start, small.d):
+        value = entry(small.space, run * small.pitch + k) / total
+        squares += value * value
+    return root(squares) * total
 
 
 def m_estimate(
@@ -134,7 +149,8 @@ def m_estimate(
     zero, n_steps, status = work.zero, most_steps * 0 - 1, work.zero - 1.0
     median, earlier, rss, tss, unit, leaps = zero, zero, zero, zero, zero, n_steps > 0
     clear(small, THETA)
-    _set_residuals(work, n, small)
+    # Where most y are 0, the fitted values fall with the scale, and their rounding is no floor for it.
+    floor = _least_size(work, n, _set_residuals(work, n, small)[0]) * _ROUNDING
     while status < 0.0:  # the first step, in which every residual counts as small, is least squares
         _reweigh(work, n, loss, unit, leaps)
         set_step(work, n, small, basis, n < 0)
@@ -148,13 +164,15 @@ def m_estimate(
             add(small, THETA, SPARE, zero + 1.0)
             rss = _set_residuals(work, n, small)[1]
         else:
-            rounding, explained = _norm(small, THETA, n * 0) * _ROUNDING, _norm(small, THETA, first_slope)
+            size, explained = _norm(small, THETA, n * 0), _norm(small, THETA, first_slope)
             tss, n_steps = choose(n_steps < 0, rss + explained * explained, tss), n_steps + 1
-            median = choose(found * root(n_obs) > rounding, found, zero)
+            median = choose(found * root(n_obs) > size * _ROUNDING + floor, found, zero)
+            rounding = explained * _ROUNDING + size * _LEVEL_ROUNDING
             is_done = (median == 0.0) | (
                 (n_steps > 0) & (_norm(small, STEP, n * 0) <= median * tolerance + rounding)
             )
             status = choose(is_done, zero + OK, choose(n_steps >= most_steps, zero + NOT_CONVERGED, status))
+            status = choose((size + largest) * 0.0 == 0.0, status, zero + NONFINITE)
             unit = (zero + 1.0) * _NORMAL_MEDIAN / (median * tuning)
         is_due = (n_steps % _STEPS_BETWEEN_LEAPS == 0) & ~leaps
         leaps, earlier = is_due & (median < earlier * 0.75), choose(is_due, median, earlier)
