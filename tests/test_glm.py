@@ -245,3 +245,13 @@ def test_what_a_likelihood_does_not_predict():
         result.predict_interval([1])
     with pytest.raises(ValueError, match="exposure applies only"):
         result.predict([1], exposure=[2])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_row_far_out_with_a_ridge_is_right_or_not_ok(compiled_target, rng, family):
+    x = rng.normal(size=200)
+    y = np.r_[0, rng.random(199) < expit(-x[1:])]
+    X = np.array([np.r_[far, x[1:]] for far in (1e3, 1e7, 1e9, 1e10, 1e12)])[..., None]
+    result = compiled_target.run(fit_glm, X, y, family=family, ridge=1.0)
+    assert result.ok[:2].all() and set(result.status[~result.ok]) <= {Status.NOT_CONVERGED}
+    assert_allclose(result.params[result.ok] / result.params[0], 1, 1e-6)

@@ -128,7 +128,7 @@ def newton(
             is_spent = n_steps >= most_steps
             gain, is_lost = set_step(work, n, small, basis, has_root & (is_last | is_spent))
             if is_last | is_spent:
-                status = choose(is_last, zero + OK, zero + NOT_CONVERGED)
+                status = choose(is_last & ~(has_ridge & is_lost), zero + OK, zero + NOT_CONVERGED)
             else:
                 is_still, is_flat = (
                     _aim(work, n, small, share) < _LEAST_MOVE,
