@@ -255,3 +255,11 @@ def test_a_row_far_out_with_a_ridge_is_right_or_not_ok(compiled_target, rng, fam
     result = compiled_target.run(fit_glm, X, y, family=family, ridge=1.0)
     assert result.ok[:2].all() and set(result.status[~result.ok]) <= {Status.NOT_CONVERGED}
     assert_allclose(result.params[result.ok] / result.params[0], 1, 1e-6)
+
+
+@pytest.mark.parametrize("light", [1e-6, 1e-10, 1e-13])
+def test_light_rows_hold_back_heavy_ones(compiled_target, light):
+    x, y, weights = [-1, 1, -1, 1], [0, 1, 1, 0], [1, 1, light, light]
+    result = compiled_target.run(fit_glm, x, y, family="binomial", weights=weights)
+    assert result.ok
+    assert_allclose(result.coef, -np.log(light), 1e-5)

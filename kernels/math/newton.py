@@ -30,13 +30,15 @@ _LEAST_GAIN = 2.0**-27  # for rows of weight 1
 _LEAST_MOVE = 2.0**-7
 _STRIKES = 3  # steps running that gain nothing and yet move
 _LOSS_ROUNDING = 2.0**-44
+_LIGHTEST = 2.0**-30  # of the mean weight: that of a row which is still heard before a strike
 
 
-def _survey(work: Work, n: int, family: int) -> tuple[Real, Real, Real, Real, Real, Mask]:
-    """The mean weight; the weighted sums of y, of what the mean is a share of, and of 1 - y; the least loss;
-    and whether every y and offset is one that the family can have."""
+def _survey(work: Work, n: int, family: int) -> tuple[Real, Real, Real, Real, Real, Real, Mask]:
+    """The mean and least weights; the weighted sums of y, of what the mean is a share of, and of 1 - y; the
+    least loss; and whether every y and offset is one that the family can have."""
     count = zeros(work)
     weights, events, exposed, misses, least, flaws = count, count, count, count, count, count
+    lightest = count - 1.0 / work.zero  # negated
     for first in range(0, n, work.step):
         y, weight, offset = get(work, TARGET, first), get(work, WEIGHT, first), get(work, LINEAR, first)
         weight = where(weight > 0.0, weight, 0.0)
@@ -45,6 +47,7 @@ def _survey(work: Work, n: int, family: int) -> tuple[Real, Real, Real, Real, Re
             weights + weight,
             fma(weight, y, events),
         )
+        lightest = where((weight > 0.0) & (-weight > lightest), -weight, lightest)
         misses = fma(weight, 1.0 - y, misses)
         flaws += where((y < 0.0) | ((y > 1.0) & (family == BINOMIAL)), 1.0, offset * 0.0)
         if family != BINOMIAL:
@@ -54,6 +57,7 @@ def _survey(work: Work, n: int, family: int) -> tuple[Real, Real, Real, Real, Re
     mean = lane_sum(weights) / lane_sum(count)
     return (
         mean,
+        -lane_max(lightest),
         lane_sum(events),
         lane_sum(exposed),
         lane_sum(misses),
@@ -103,9 +107,12 @@ def newton(
     If it `has_root`, the last step is one that `finishes`, at the answer.
     """
     zero, n_steps = work.zero, most_steps * 0
-    unit, events, exposed, misses, least, is_valid = _survey(work, n, family)
+    unit, lightest, events, exposed, misses, least, is_valid = _survey(work, n, family)
     rarer = choose((family == BINOMIAL) & (misses < events), misses, events)
     least_gain = choose((rarer > 0.0) & (rarer < unit), rarer, unit) * _LEAST_GAIN
+    # Heavy rows may be separated among themselves, and held back only by light ones.
+    strike_gain = choose(lightest > unit * _LIGHTEST, lightest, unit * _LIGHTEST) * _LEAST_GAIN
+    strike_gain = choose(strike_gain < least_gain, strike_gain, least_gain)
     slack = (abs(least) + abs(misses) + events) * _LOSS_ROUNDING
     status = choose(
         is_valid, choose(intercept & (rarer <= 0.0), zero + SEPARATED, zero - 1.0), zero + NONFINITE
@@ -134,8 +141,8 @@ def newton(
                     _aim(work, n, small, share) < _LEAST_MOVE,
                     gain < least_gain + slack * _LOSS_ROUNDING,
                 )
-                strikes, share, n_steps = strikes + 1 if is_flat else strikes * 0, zero + 1.0, n_steps + 1
-                is_last = is_flat & is_still
+                strikes = strikes + 1 if gain < strike_gain + slack * _LOSS_ROUNDING else strikes * 0
+                share, n_steps, is_last = zero + 1.0, n_steps + 1, is_flat & is_still
                 if ~has_ridge & (is_lost | (~is_last & (strikes >= _STRIKES))):
                     status = zero + SEPARATED
                 elif is_last & ~has_root & ~has_ridge:
