@@ -28,7 +28,7 @@ def fit(
     intercept: bool = True,
     weights: Array | None = None,
     ridge: float | Array = 0.0,
-    lasso: float | Array = 0.0,
+    lasso: float | Array = 0,  # under torch.compile, comparing a float would trace the graph twice
     bounds: tuple[Array, Array] | dict[str, tuple[Array, Array]] | None = None,
     sum_to: float | Array | None = None,
     nan_policy: str = "omit",
