@@ -99,7 +99,7 @@ def is_roomy(gpu: Gpu) -> bool:
 
 def scan_registers(n_features: int) -> int:
     """What a plain rolling fit needs. The assembler would take more, and leave room for too few warps."""
-    return (64, 64, 80, 96, 128, 168, 168, 255, 255)[n_features]
+    return (64, 64, 80, 112, 128, 168, 168, 255, 255)[n_features]
 
 
 def resident_warps(gpu: Gpu) -> int:
@@ -130,7 +130,9 @@ def wide(shape: Shape, gpu: Gpu) -> Tiling:
     is_light = shape.itemsize == 4 and not (shape.weighted or shape.ragged)
     if blocks == 1:
         is_short = shape.typical < 512 or not is_light
-        return Tiling(*layout, 1 if is_short else 4, is_short, parts, 1, 128 if is_light else 168)
+        return Tiling(
+            *layout, 1 if is_short else 4, is_short, parts, 1, 128 if is_light and vector > 1 else 168
+        )
     if blocks == 2:
         is_whole = is_light and vector == 4
         return Tiling(*layout, 1 + is_whole, not is_whole, parts, 1, 168 if is_light else 255)
