@@ -121,7 +121,7 @@ class Tiling(NamedTuple):
 
 
 def wide(shape: Shape, gpu: Gpu) -> Tiling:
-    """As many rows in flight as leave room for 16 warps on a processor; with more blocks, for 12 or 8."""
+    """As many rows in flight as leave room for 12 warps on a processor or more; with many blocks, for 8."""
     blocks = ceil_div(shape.n_features, 16)
     vector, parts = math.gcd(shape.vector, 2 * blocks), ceil_div(blocks, 3)
     layout = blocks, power_above(16 * blocks), vector
@@ -131,7 +131,7 @@ def wide(shape: Shape, gpu: Gpu) -> Tiling:
     if blocks == 1:
         is_short = shape.typical < 512 or not is_light
         return Tiling(
-            *layout, 1 if is_short else 4, is_short, parts, 1, 128 if is_light and vector > 1 else 168
+            *layout, 1 if is_short else 4, is_short, parts, 1, 152 if is_light and vector > 1 else 168
         )
     if blocks == 2:
         is_whole = is_light and vector == 4
