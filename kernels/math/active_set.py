@@ -17,21 +17,9 @@ from ..rules import (
     SMALLEST_SQUARES,
     TOO_FEW_ROWS,
 )
-from .lanes import (
-    Work,
-    choose,
-    entry,
-    lane_max,
-    lane_sum,
-    root,
-    row,
-    row_part,
-    set_entry,
-    set_row,
-    sync,
-    whole,
-)
+from .lanes import Work, choose, entry, lane_max, lane_sum, root, row_part, set_entry, sync, whole
 from .primitives import Mask, Real, fma, sqrt, where
+from .working import get, get_one, put
 
 # The runs of `Work.space`. G and then c take d + 1 from _GRAM on, and so does the tableau after them.
 COEF, _SLOPE, _STATE, _NORM, _LOW, _HIGH, _FLOOR, _CEILING, _COLUMN, _MEAN, _GRAM = range(11)
@@ -49,18 +37,6 @@ def n_runs(d: int) -> int:
     return _GRAM + 2 * (d + 1)
 
 
-def _get(work: Work, run: int, first: int) -> Real:
-    return row(work.space, run * work.pitch + first, work.lanes)
-
-
-def _set(work: Work, run: int, first: int, value: Real) -> None:
-    set_row(work.space, run * work.pitch + first, work.lanes, value)
-
-
-def _one(work: Work, run: int, k: int) -> Real:
-    return entry(work.space, run * work.pitch + k)
-
-
 def _set_one(work: Work, run: int, k: int, value: Real) -> None:
     set_entry(work.space, run * work.pitch + k, value)
 
@@ -76,19 +52,19 @@ def _load(work: Work, gram: Real, pitch: int, shift: Real, limits: Real, ridge: 
     for first in range(0, work.pitch, work.step):
         offset = row_part(gram, 1 + first, lanes, d - first) / weight
         low, high = row_part(limits, first, lanes, d - first), row_part(limits, d + first, lanes, d - first)
-        _set(work, _COLUMN, first, offset)
-        _set(work, _MEAN, first, row_part(shift, first, lanes, d - first) + offset)
-        _set(work, _LOW, first, low)
-        _set(work, _HIGH, first, high)
-        _set(work, COEF, first, _clipped(where(low < 0.0, 0.0, low), low, high))
+        put(work, _COLUMN, first, offset)
+        put(work, _MEAN, first, row_part(shift, first, lanes, d - first) + offset)
+        put(work, _LOW, first, low)
+        put(work, _HIGH, first, high)
+        put(work, COEF, first, _clipped(where(low < 0.0, 0.0, low), low, high))
     sync()
     for i in range(d + 1):
         total = entry(gram, i + 1)
         mean = (entry(shift, i) + total / weight) * pull
         for first in range(0, work.pitch, work.step):
             value = row_part(gram, (i + 1) * pitch + 1 + first, lanes, d - first)
-            value = fma(_get(work, _MEAN, first), mean, fma(_get(work, _COLUMN, first), -total, value))
-            _set(
+            value = fma(get(work, _MEAN, first), mean, fma(get(work, _COLUMN, first), -total, value))
+            put(
                 work,
                 _GRAM + i,
                 first,
@@ -113,11 +89,11 @@ def _meet_sum(work: Work, wanted: Real, slack: Real) -> None:
     within `slack` of their sizes."""
     lacking, size = wanted, work.zero
     for first in range(0, work.pitch, work.step):
-        lacking -= lane_sum(_get(work, COEF, first))
-        size += lane_sum(abs(_get(work, COEF, first)))
+        lacking -= lane_sum(get(work, COEF, first))
+        size += lane_sum(abs(get(work, COEF, first)))
     k, lacking = work.d * 0, choose(abs(lacking) > size * slack, lacking, work.zero)
     while (k < work.d) & (lacking != 0.0):
-        value, low, high = _one(work, COEF, k), _one(work, _LOW, k), _one(work, _HIGH, k)
+        value, low, high = get_one(work, COEF, k), get_one(work, _LOW, k), get_one(work, _HIGH, k)
         moved = value + lacking
         kept = choose(moved < low, low, choose(moved > high, high, moved))
         _set_one(work, COEF, k, kept)
@@ -128,29 +104,29 @@ def _take_slopes(work: Work, multiplier: Real) -> tuple[Real, Real, Real]:
     """Set them from G. Returns b'Gb - 2c'b, b'b, and the sum of each coefficient's size times its norm."""
     change, squares, terms = work.zero, work.zero, work.zero
     for first in range(0, work.pitch, work.step):
-        target, coef = _get(work, _GRAM + work.d, first), _get(work, COEF, first)
+        target, coef = get(work, _GRAM + work.d, first), get(work, COEF, first)
         slope = -target
         for i in range(work.d):
-            slope = fma(_get(work, _GRAM + i, first), _one(work, COEF, i), slope)
-        _set(work, _SLOPE, first, slope + multiplier)
-        _set(work, _STATE, first, where(coef == coef, _HELD, coef))
+            slope = fma(get(work, _GRAM + i, first), get_one(work, COEF, i), slope)
+        put(work, _SLOPE, first, slope + multiplier)
+        put(work, _STATE, first, where(coef == coef, _HELD, coef))
         change += lane_sum(coef * (slope - target))
         squares += lane_sum(coef * coef)
-        terms += lane_sum(abs(coef) * _get(work, _NORM, first))
+        terms += lane_sum(abs(coef) * get(work, _NORM, first))
     sync()
     return change, squares, terms
 
 
 def _steepest(work: Work, penalty: Real) -> tuple[Real, Real]:
     """Of the held coefficients: the steepest fall that one is allowed, over its norm, and its number."""
-    best = _get(work, _STATE, 0) * 0.0
+    best = get(work, _STATE, 0) * 0.0
     place = best
     for first in range(0, work.pitch, work.step):
-        coef, slope = _get(work, COEF, first), _get(work, _SLOPE, first)
-        up = where(coef < _get(work, _HIGH, first), where(coef < 0.0, penalty, -penalty) - slope, 0.0)
-        down = where(coef > _get(work, _LOW, first), where(coef > 0.0, penalty, -penalty) + slope, 0.0)
-        fall = where(up > down, up, down) / _get(work, _NORM, first)
-        is_better = (fall > best) & (_get(work, _STATE, first) == _HELD)
+        coef, slope = get(work, COEF, first), get(work, _SLOPE, first)
+        up = where(coef < get(work, _HIGH, first), where(coef < 0.0, penalty, -penalty) - slope, 0.0)
+        down = where(coef > get(work, _LOW, first), where(coef > 0.0, penalty, -penalty) + slope, 0.0)
+        fall = where(up > down, up, down) / get(work, _NORM, first)
+        is_better = (fall > best) & (get(work, _STATE, first) == _HELD)
         best, place = where(is_better, fall, best), where(is_better, work.lanes + first, place)
     steepest = lane_max(best)
     return steepest, lane_max(where(best == steepest, place, 0.0))
@@ -159,27 +135,27 @@ def _steepest(work: Work, penalty: Real) -> tuple[Real, Real]:
 def _sweep(work: Work, k: int, sign: Real) -> None:
     """Free a coefficient if `sign` is 1, or hold it if -1."""
     tableau = _GRAM + work.d + 1
-    unit = 1.0 / _one(work, tableau + k, k)
+    unit = 1.0 / get_one(work, tableau + k, k)
     sync()
     for first in range(0, work.pitch, work.step):
-        _set(work, _COLUMN, first, _get(work, tableau + k, first))
+        put(work, _COLUMN, first, get(work, tableau + k, first))
     sync()
     for first in range(0, work.pitch, work.step):
-        is_own, scaled = work.lanes + first == k, _get(work, _COLUMN, first) * -unit
+        is_own, scaled = work.lanes + first == k, get(work, _COLUMN, first) * -unit
         factors = where(is_own, unit * sign, scaled)
         for i in range(work.d + 1):
-            before = where(is_own, 0.0, _get(work, tableau + i, first))
-            _set(work, tableau + i, first, fma(factors, _one(work, _COLUMN, i), before))
-        _set(work, tableau + k, first, where(is_own, -unit, scaled * -sign))
-        _set(work, _STATE, first, where(is_own, (sign + 1.0) * 0.5, _get(work, _STATE, first)))
+            before = where(is_own, 0.0, get(work, tableau + i, first))
+            put(work, tableau + i, first, fma(factors, get_one(work, _COLUMN, i), before))
+        put(work, tableau + k, first, where(is_own, -unit, scaled * -sign))
+        put(work, _STATE, first, where(is_own, (sign + 1.0) * 0.5, get(work, _STATE, first)))
     sync()
 
 
 def _set_off(work: Work, k: int, penalty: Real) -> tuple[Real, Real]:
     """Set a coefficient's floor and ceiling on its way down the slope. Returns that way's sign, and what
     the penalty adds to the slope there."""
-    coef, slope = _one(work, COEF, k), _one(work, _SLOPE, k)
-    low, high = _one(work, _LOW, k), _one(work, _HIGH, k)
+    coef, slope = get_one(work, COEF, k), get_one(work, _SLOPE, k)
+    low, high = get_one(work, _LOW, k), get_one(work, _HIGH, k)
     rises = (coef < high) & (slope < choose(coef < 0.0, penalty, -penalty))
     is_positive = (coef > 0.0) | ((coef == 0.0) & rises)
     _set_one(work, _FLOOR, k, choose((penalty > 0.0) & is_positive & (low < 0.0), work.zero, low))
@@ -191,29 +167,29 @@ def _multiplier_rate(work: Work, k: int) -> Real:
     """How fast the sum's multiplier must change for the free coefficients to make up for coefficient k."""
     tableau, own, of_sum = _GRAM + work.d + 1, work.zero + 1.0, work.zero
     for first in range(0, work.pitch, work.step):
-        is_free = _get(work, _STATE, first) == _FREE
-        own -= lane_sum(where(is_free, _get(work, tableau + k, first), 0.0))
-        of_sum += lane_sum(where(is_free, _get(work, tableau + work.d, first), 0.0))
+        is_free = get(work, _STATE, first) == _FREE
+        own -= lane_sum(where(is_free, get(work, tableau + k, first), 0.0))
+        of_sum += lane_sum(where(is_free, get(work, tableau + work.d, first), 0.0))
     return own / of_sum
 
 
 def _blocker(work: Work, k: int, sign: Real, rate: Real) -> tuple[Real, Real, Real]:
     """Set the column of changes for each unit that coefficient k moves. Returns how far it can move before a
     coefficient gets to its floor or ceiling, which one that is, and the curvature on the way."""
-    tableau, coef = _GRAM + work.d + 1, _get(work, COEF, 0)
+    tableau, coef = _GRAM + work.d + 1, get(work, COEF, 0)
     nearest, place = where(coef == coef, work.zero - 1.0, coef) / work.zero, coef * 0.0  # negated
     for first in range(0, work.pitch, work.step):
-        column = fma(_get(work, tableau + work.d, first), rate, _get(work, tableau + k, first)) * sign
-        _set(work, _COLUMN, first, column)
+        column = fma(get(work, tableau + work.d, first), rate, get(work, tableau + k, first)) * sign
+        put(work, _COLUMN, first, column)
         is_own = work.lanes + first == k
-        speed = where(is_own, sign, where(_get(work, _STATE, first) == _FREE, -column, 0.0))
-        end = where(speed > 0.0, _get(work, _CEILING, first), _get(work, _FLOOR, first))
-        room = (_get(work, COEF, first) - end) / speed
+        speed = where(is_own, sign, where(get(work, _STATE, first) == _FREE, -column, 0.0))
+        end = where(speed > 0.0, get(work, _CEILING, first), get(work, _FLOOR, first))
+        room = (get(work, COEF, first) - end) / speed
         is_nearer = (speed != 0.0) & (room > nearest)
         nearest, place = where(is_nearer, room, nearest), where(is_nearer, work.lanes + first, place)
     sync()
     room = lane_max(nearest)
-    return -room, lane_max(where(nearest == room, place, 0.0)), _one(work, _COLUMN, k) * sign
+    return -room, lane_max(where(nearest == room, place, 0.0)), get_one(work, _COLUMN, k) * sign
 
 
 def _move(work: Work, k: int, sign: Real, length: Real, blocker: Real) -> None:
@@ -221,20 +197,20 @@ def _move(work: Work, k: int, sign: Real, length: Real, blocker: Real) -> None:
     sync()
     for first in range(0, work.pitch, work.step):
         column, coef, is_free = (
-            _get(work, _COLUMN, first),
-            _get(work, COEF, first),
-            _get(work, _STATE, first) == _FREE,
+            get(work, _COLUMN, first),
+            get(work, COEF, first),
+            get(work, _STATE, first) == _FREE,
         )
         floor, ceiling, is_own = (
-            _get(work, _FLOOR, first),
-            _get(work, _CEILING, first),
+            get(work, _FLOOR, first),
+            get(work, _CEILING, first),
             work.lanes + first == k,
         )
         speed = where(is_own, sign, -column)
         moved = _clipped(fma(speed, length, coef), floor, ceiling)
         moved = where(work.lanes + first == blocker, where(speed > 0.0, ceiling, floor), moved)
-        _set(work, COEF, first, where(is_free | is_own, moved, coef))
-        _set(work, _SLOPE, first, fma(where(is_free, 0.0, column), length, _get(work, _SLOPE, first)))
+        put(work, COEF, first, where(is_free | is_own, moved, coef))
+        put(work, _SLOPE, first, fma(where(is_free, 0.0, column), length, get(work, _SLOPE, first)))
     sync()
 
 
@@ -247,9 +223,9 @@ def _descend(work: Work, penalty: Real, lift: Real, flat: Real, multiplier: Real
     d, tableau = work.d, _GRAM + work.d + 1
     for i in range(d + 1):
         for first in range(0, work.pitch, work.step):
-            is_inside, value = work.lanes + first < d, _get(work, _GRAM + i, first) + lift
+            is_inside, value = work.lanes + first < d, get(work, _GRAM + i, first) + lift
             of_sum = where(work.lanes + first == d, choose(i < d, work.zero + 1.0, work.zero), 0.0)
-            _set(work, tableau + i, first, where(is_inside, where(i < d, value, 1.0), of_sum))
+            put(work, tableau + i, first, where(is_inside, where(i < d, value, 1.0), of_sum))
     sync()
     n_free, n_steps, is_moving, sign, extra = d * 0, d * 0, d < 0, work.zero, work.zero
     steepest, place = _steepest(work, penalty)
@@ -257,14 +233,14 @@ def _descend(work: Work, penalty: Real, lift: Real, flat: Real, multiplier: Real
         k = whole(place)
         if ~is_moving:
             sign, extra = _set_off(work, k, penalty)
-        slope, least = _one(work, _SLOPE, k) + extra, (_one(work, _GRAM + k, k) + lift) * _LEAST_PIVOT
+        slope, least = get_one(work, _SLOPE, k) + extra, (get_one(work, _GRAM + k, k) + lift) * _LEAST_PIVOT
         swept, turn, is_moving = k, work.zero, d < 0
         if (lift > 0.0) & (
             n_free == 0
         ):  # nothing could make up for a move, so the multiplier takes the slope
             sync()
             for first in range(0, work.pitch, work.step):
-                _set(work, _SLOPE, first, _get(work, _SLOPE, first) - slope)
+                put(work, _SLOPE, first, get(work, _SLOPE, first) - slope)
             multiplier, turn = multiplier - slope, work.zero + 1.0
         else:
             rate = work.zero
@@ -275,7 +251,7 @@ def _descend(work: Work, penalty: Real, lift: Real, flat: Real, multiplier: Real
                 curvature > least, curvature, least
             )
             is_blocked = room <= length
-            if is_blocked | ((curvature > least) & (_one(work, tableau + k, k) > least)):
+            if is_blocked | ((curvature > least) & (get_one(work, tableau + k, k) > least)):
                 length = choose(is_blocked, room, length)
                 _move(work, k, sign, length, choose(is_blocked, blocker, work.zero - 1.0))
                 multiplier += rate * sign * length
@@ -313,8 +289,8 @@ def solve(
     smallest = choose(smallest > 0.0, smallest, zero + 1.0)
     lift, multiplier = choose(wanted == wanted, smallest, zero), zero
     for first in range(0, work.pitch, work.step):
-        own_squares = where(work.lanes + first < d, _get(work, _NORM, first), 0.0)
-        _set(work, _NORM, first, sqrt(where(own_squares > 0.0, own_squares, smallest)))
+        own_squares = where(work.lanes + first < d, get(work, _NORM, first), 0.0)
+        put(work, _NORM, first, sqrt(where(own_squares > 0.0, own_squares, smallest)))
     sync()
 
     n_rounds, goes_on, is_optimal, rss, size = d * 0, is_sound, d < 0, zero, zero
@@ -339,12 +315,12 @@ def solve(
 
     level, n_inside = entry(shift, d) + entry(gram, d + 1) / entry(gram, 0), zero
     for first in range(0, work.pitch, work.step):
-        coef = _get(work, COEF, first)
-        is_inside = (coef > _get(work, _LOW, first)) & (coef < _get(work, _HIGH, first))
+        coef = get(work, COEF, first)
+        is_inside = (coef > get(work, _LOW, first)) & (coef < get(work, _HIGH, first))
         n_inside += lane_sum(
             where(is_inside & (abs(coef) + choose(penalty > 0.0, zero, zero + 1.0) > 0.0), 1.0, 0.0)
         )
-        level -= lane_sum(coef * _get(work, _MEAN, first))
+        level -= lane_sum(coef * get(work, _MEAN, first))
     n_inside -= choose((lift > 0.0) & (n_inside > 0.0), zero + 1.0, zero)
     status = choose(is_sound, choose(is_optimal, zero + OK, zero + NOT_CONVERGED), zero + ILL_CONDITIONED)
     return status, level, n_inside, rss, tss, size * size

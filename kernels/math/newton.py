@@ -20,11 +20,10 @@ from .reweighting import (
     add,
     clear,
     combined,
-    get,
-    put,
     set_step,
     zeros,
 )
+from .working import get, put
 
 _LEAST_GAIN = 2.0**-27  # for rows of weight 1
 _LEAST_MOVE = 2.0**-7

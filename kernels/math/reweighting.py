@@ -5,8 +5,9 @@ here too, and the steps keep their digits whatever the columns' means, sizes and
 more rows, whose weights are its negative. A second, small `Work` holds the equations, a column in each lane.
 """
 
-from .lanes import Work, choose, entry, lane_sum, root, row, set_entry, set_row, sync
+from .lanes import Work, choose, entry, lane_sum, root, set_entry, sync
 from .primitives import Mask, Real, fma, sqrt, where
+from .working import get, get_one, put
 
 # The runs of the rows' `Work.space`, whose `d` counts the parameters. Their columns follow.
 TARGET, WEIGHT, LINEAR, CHANGE, SLOPE, CURVATURE, COLUMNS = range(7)
@@ -21,20 +22,8 @@ def n_equation_runs(p: int) -> int:
     return _EQUATIONS + p
 
 
-def get(work: Work, run: int, first: int) -> Real:
-    return row(work.space, run * work.pitch + first, work.lanes)
-
-
-def put(work: Work, run: int, first: int, value: Real) -> None:
-    set_row(work.space, run * work.pitch + first, work.lanes, value)
-
-
 def zeros(work: Work) -> Real:
     return work.lanes * work.zero
-
-
-def _one(work: Work, run: int, k: int) -> Real:
-    return entry(work.space, run * work.pitch + k)
 
 
 def whiten(work: Work, n: int, n_rows: int, basis: Real, first_slope: int, ridge: Real, scales: Mask) -> None:
@@ -73,7 +62,7 @@ def combined(work: Work, first: int, small: Work, run: int) -> Real:
     """The columns of some rows, times a run of the equations' memory."""
     value = zeros(work)
     for k in range(work.d):
-        value = fma(get(work, COLUMNS + k, first), _one(small, run, k), value)
+        value = fma(get(work, COLUMNS + k, first), get_one(small, run, k), value)
     return value
 
 
@@ -134,19 +123,19 @@ def set_step(work: Work, n: int, small: Work, basis: Real, finishes: Mask) -> tu
     _set_equations(work, n, small)
     clear(small, STEP)
     for k in range(p):
-        set_entry(small.space, _DIAGONAL * small.pitch + k, _one(small, _EQUATIONS + k, k))
+        set_entry(small.space, _DIAGONAL * small.pitch + k, get_one(small, _EQUATIONS + k, k))
         for j in range(k + 1 if finishes else k * 0):
             set_entry(small.space, (_EQUATIONS + k) * small.pitch + p + 1 + j, entry(basis, k * p + j))
     for k in range(p):
-        pivot = _one(small, _EQUATIONS + k, k)
-        is_kept = pivot > _one(small, _DIAGONAL, k) * _LEAST_PIVOT
+        pivot = get_one(small, _EQUATIONS + k, k)
+        is_kept = pivot > get_one(small, _DIAGONAL, k) * _LEAST_PIVOT
         unit, is_lost = (
             choose(is_kept, 1.0 / pivot, small.zero),
             is_lost | (~is_kept & (entry(basis, k * p + k) != 0.0)),
         )
         set_entry(small.space, _DIAGONAL * small.pitch + k, unit)
         for i in range(k + 1, p):
-            factor = -_one(small, _EQUATIONS + k, i) * unit
+            factor = -get_one(small, _EQUATIONS + k, i) * unit
             for first in range(i // small.step * small.step, p + 2 + k if finishes else p + 1, small.step):
                 put(
                     small,
@@ -157,10 +146,10 @@ def set_step(work: Work, n: int, small: Work, basis: Real, finishes: Mask) -> tu
         sync()
     for done in range(p):
         k = p - 1 - done
-        rest, unit = _one(small, _EQUATIONS + k, p), _one(small, _DIAGONAL, k)
+        rest, unit = get_one(small, _EQUATIONS + k, p), get_one(small, _DIAGONAL, k)
         gain += rest * rest * unit
         for j in range(k + 1, p):
-            rest -= _one(small, _EQUATIONS + k, j) * _one(small, STEP, j)
+            rest -= get_one(small, _EQUATIONS + k, j) * get_one(small, STEP, j)
         set_entry(small.space, STEP * small.pitch + k, rest * unit)
     return gain, is_lost
 
@@ -170,7 +159,7 @@ def set_params(small: Work, basis: Real, params: Real) -> None:
     for j in range(small.d):
         value = entry(params, j) * 0.0
         for k in range(j, small.d):
-            value += entry(basis, k * small.d + j) * _one(small, THETA, k)
+            value += entry(basis, k * small.d + j) * get_one(small, THETA, k)
         set_entry(params, j, value)
 
 
@@ -178,5 +167,5 @@ def set_root(small: Work, basis: Real) -> None:
     """Make `basis` the root of the inverse of the curvatures, after a step that `finishes`."""
     for k in range(small.d):
         for j in range(k + 1):
-            value = _one(small, _EQUATIONS + k, small.d + 1 + j) * root(_one(small, _DIAGONAL, k))
+            value = get_one(small, _EQUATIONS + k, small.d + 1 + j) * root(get_one(small, _DIAGONAL, k))
             set_entry(basis, k * small.d + j, value)

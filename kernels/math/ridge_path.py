@@ -1,7 +1,8 @@
 """The loss on one fold of ridge fits to the other folds, with a penalty in each lane."""
 
-from .lanes import Work, choose, entry, row, row_part, set_row, sync
+from .lanes import Work, choose, entry, row_part, set_row, sync
 from .primitives import Mask, Real, fma, where
+from .working import get, get_one
 
 # Of a column's squares in all the folds.
 _LEAST_PIVOT = 2.0**-42  # what is less may be their rounding, so with no ridge the column is dropped
@@ -18,14 +19,6 @@ def n_runs(d: int) -> int:
 def n_factor_runs(d: int) -> int:
     """Of the factor's `Work.space`, whose pitch is its step: a triangle of d + 1 rows, then one more row."""
     return (d + 1) * (d + 4) // 2
-
-
-def _get(work: Work, run: int, first: int) -> Real:
-    return row(work.space, run * work.pitch + first, work.lanes)
-
-
-def _one(work: Work, run: int, k: int) -> Real:
-    return entry(work.space, run * work.pitch + k)
 
 
 def set_moments(
@@ -50,16 +43,16 @@ def set_moments(
         set_row(space, _LEVEL * pitch + first, lanes, level)
     sync()
     for i in range(d + 1):
-        spread, mean = _one(work, _APART, i) * own_weight * weight * rest, _one(work, _MEAN, i) * pull
+        spread, mean = get_one(work, _APART, i) * own_weight * weight * rest, get_one(work, _MEAN, i) * pull
         for first in range(0, i + 1, work.step):
             place, count = (i + 1) * (d + 2) + 1 + first, d + 1 - first
             own = fma(
-                _get(work, _OWN_OFFSET, first),
+                get(work, _OWN_OFFSET, first),
                 -entry(own_gram, i + 1),
                 row_part(own_gram, place, lanes, count),
             )
-            every = fma(_get(work, _OFFSET, first), -entry(gram, i + 1), row_part(gram, place, lanes, count))
-            others = fma(_get(work, _MEAN, first), mean, fma(_get(work, _APART, first), -spread, every - own))
+            every = fma(get(work, _OFFSET, first), -entry(gram, i + 1), row_part(gram, place, lanes, count))
+            others = fma(get(work, _MEAN, first), mean, fma(get(work, _APART, first), -spread, every - own))
             set_row(space, (_MOMENTS + i) * pitch + first, lanes, others)
             set_row(space, (_MOMENTS + d + 1 + i) * pitch + first, lanes, own)
     sync()
@@ -73,30 +66,30 @@ def held_out_loss(moments: Work, work: Work, gram: Real, own_weight: Real, ridge
     sync()
     # LDL' of the other folds' moments, with reciprocals on the diagonal. y's row is then L^-1 X'y over D.
     for i in range(d + 1):
-        own, pivot = i * (i + 1) // 2, ridge + _one(moments, _MOMENTS + i, i)
+        own, pivot = i * (i + 1) // 2, ridge + get_one(moments, _MOMENTS + i, i)
         for j in range(i):
-            other, value = j * (j + 1) // 2, zero + _one(moments, _MOMENTS + i, j)
+            other, value = j * (j + 1) // 2, zero + get_one(moments, _MOMENTS + i, j)
             for k in range(j):
-                value = fma(_get(work, undivided + k, 0), -_get(work, other + k, 0), value)
-            divided = value * _get(work, other + j, 0)
+                value = fma(get(work, undivided + k, 0), -get(work, other + k, 0), value)
+            divided = value * get(work, other + j, 0)
             pivot = fma(value, -divided, pivot)
             set_row(space, (undivided + j) * step, lanes, value)
             set_row(space, (own + j) * step, lanes, divided)
         if i < d:
-            squares = entry(gram, (i + 1) * (d + 3)) + _one(moments, _MOMENTS + i, i)
+            squares = entry(gram, (i + 1) * (d + 3)) + get_one(moments, _MOMENTS + i, i)
             least = where(ridge > 0.0, zero + squares * _LEAST_TRUSTED, zero + squares * _LEAST_PIVOT)
             set_row(space, (own + i) * step, lanes, where(pivot > least, 1.0 / pivot, lost))
     # Back-substitution turns it into the coefficients.
     held = _MOMENTS + d + 1
-    level, loss = zero + _one(moments, _LEVEL, d), zero + _one(moments, held + d, d)
+    level, loss = zero + get_one(moments, _LEVEL, d), zero + get_one(moments, held + d, d)
     for done in range(d):
         i = d - 1 - done
-        coef, products = _get(work, last + i, 0), zero - _one(moments, held + d, i)
+        coef, products = get(work, last + i, 0), zero - get_one(moments, held + d, i)
         for j in range(i + 1, d):
-            later = _get(work, last + j, 0)
-            coef = fma(_get(work, j * (j + 1) // 2 + i, 0), -later, coef)
-            products = fma(later, _one(moments, held + j, i), products)
+            later = get(work, last + j, 0)
+            coef = fma(get(work, j * (j + 1) // 2 + i, 0), -later, coef)
+            products = fma(later, get_one(moments, held + j, i), products)
         set_row(space, (last + i) * step, lanes, coef)
-        loss = fma(coef, fma(coef, _one(moments, held + i, i), products * 2.0), loss)
-        level = fma(coef, -_one(moments, _LEVEL, i), level)
+        loss = fma(coef, fma(coef, get_one(moments, held + i, i), products * 2.0), loss)
+        level = fma(coef, -get_one(moments, _LEVEL, i), level)
     return where(loss < 0.0, 0.0, loss) + level * level * own_weight

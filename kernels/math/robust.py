@@ -17,11 +17,10 @@ from .reweighting import (
     add,
     clear,
     combined,
-    get,
-    put,
     set_step,
     zeros,
 )
+from .working import get, put
 
 _NORMAL_MEDIAN = 0.6744897501960817  # of the size of a standard normal value
 _ROUNDING = 2.0**-46  # of the fitted values
