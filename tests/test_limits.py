@@ -15,6 +15,8 @@ from sklearn.datasets import load_diabetes
 from sklearn.linear_model import ElasticNet
 
 from gpureg import Moments, Status, fit, fit_frame, fit_xarray
+from gpureg.core.backends import kernels_for
+from gpureg.kernels.math import pivoting
 
 
 def spectra(n_bands, n_members, width):
@@ -117,6 +119,44 @@ def test_unmixing_nearly_collinear_spectra(compiled_target, rng, dtype):
         max(violation(X, y[k], summed[k], bounds=(0, None), sum_to=1, intercept=False) for k in range(300))
         < 1e-12
     )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"bounds": (0, None)},
+        {"bounds": (0, 0.6), "sum_to": 1},
+        {"bounds": (0, 1), "sum_to": 1},
+        {"lasso": 1e-3, "bounds": (0.01, 2)},
+    ],
+)
+def test_pivoting_finishes_correlated_problems_as_the_active_set_does(target, rng, monkeypatch, options):
+    X, count = spectra(40, 6, 0.4), 20 if target.name == "interpreter" else 1001
+    y = rng.dirichlet(np.full(6, 0.1), count) @ X.T + rng.normal(0, 0.01, (count, 40))
+    with monkeypatch.context() as patch:
+        patch.setattr(f"{kernels_for(target.device).__name__}.limited._by_active_set", None)
+        result = target.run(fit, X, y, **options)
+    monkeypatch.setattr(pivoting, "WIDEST", 0)
+    expected = target.run(fit, X, y[-3:], **options)
+    assert (
+        result.ok.all() and max(violation(X, y[k], result.params[k], **options) for k in range(count)) < 1e-12
+    )
+    assert_allclose([*result.params[-3:].T, result.rank[-3:]], [*expected.params.T, expected.rank], 1e-8)
+
+
+def test_what_pivoting_leaves_is_solved_and_harms_no_other(target, rng):
+    X, y = noisy_problems(rng, (35, 12), 3)
+    X[[1, 33], :, 2] = X[[1, 33], :, 0]
+    for repair in (True, False):
+        result = target.run(fit, X, y, bounds=(-9, 9), repair=repair)
+        assert result.ok.all() and violation(X[33], y[33], result.params[33], bounds=(-9, 9)) < 1e-12
+        assert (result.params[2] == target.run(fit, X[2], y[2], bounds=(-9, 9)).params).all()
+
+
+def test_absent_parts_of_an_exact_mixture_are_zero(target, rng):
+    X, shares = rng.uniform(size=(30, 5)), rng.uniform(size=(20, 5)) * rng.integers(0, 2, (20, 5))
+    result = target.run(fit, X, shares @ X.T, bounds=(0, None), intercept=False)
+    assert ((result.coef == 0) == (shares == 0)).all()
 
 
 def test_more_features_than_lanes_or_rows(target, rng):

@@ -86,3 +86,17 @@ def test_singular_and_repaired_problems(rng):
     assert_within(work, 12, 3)
     assert {"_refine", "_rotate_items"} <= set(work.launches)
     assert results[-1].status.tolist() == [1, 1] + [0] * 18
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it takes the interpreter")
+@pytest.mark.parametrize(
+    ("function", "options", "launches", "waits"),
+    [
+        (gpureg.fit, {"bounds": (0, None)}, 10, 3),
+        (gpureg.fit, {"lasso": 0.1}, 10, 3),
+        (gpureg.fit_cv, {"ridge": [0.1, 1, 10]}, 60, 20),
+    ],
+)
+def test_penalties(rng, function, options, launches, waits):
+    X, y = torch.tensor(rng.normal(size=(4, 12, 2))), torch.tensor(rng.normal(size=(4, 12)))
+    assert_within(work_of(lambda: function(X, y, **options).coef), launches, waits)

@@ -25,7 +25,7 @@ CAPPED = 64  # bytes that wide moments may spill: their registers are capped, to
 
 class Variant(NamedTuple):
     call: Callable[[], object]
-    may_spill: bool = False  # only beyond 32 features
+    may_spill: bool = False  # only beyond 32 features, or beyond 8 where a thread has an item to itself
     everywhere: bool = False  # for every GPU under both Tritons, instead of one GPU under each
     capabilities: tuple[int, ...] = tuple(SHARED_KIB)  # of the GPUs that get its plan
     spilled_bytes: int = 0  # allowed at the widest shapes that a thread holds in registers
@@ -100,7 +100,8 @@ def after_a_fit(rows, robust):
 def limited(d, **options):
     rows, counts = dense(1000, 32, d), empty(1001, dtype=torch.int64)
     sums, limits = Sums.empty(1000, d, rows.device), empty(1, 2 * d + 2).expand(1000, -1)
-    cuda.factor_limited(sums, _rule(rows, d > 8, **options)._replace(limits=limits, keep_factor=False))
+    rule = _rule(rows, d > 8, **options)._replace(limits=limits, keep_factor=False, repairing=False)
+    cuda.factor_limited(sums, rule)
     cuda.fold_losses(sums, sums, counts, empty(20), True)
 
 
@@ -340,7 +341,9 @@ VARIANTS = {
     "scan d2 dated": Variant(lambda: scan(groups(100, 80, 2, weighted=True), 5000, True, dated=True)),
     "scan d8": Variant(lambda: scan(dense(100, 5000, 8), 252)),
     "roll d2 dated": Variant(lambda: roll(groups(100, 31, 2), 252, dated=True)),
-    "limited d7": Variant(lambda: limited(7, intercept=False)),
+    "limited d3": Variant(lambda: limited(3)),
+    "limited d7": Variant(lambda: limited(7, intercept=False), spilled_bytes=768),
+    "limited d12": Variant(lambda: limited(12), may_spill=True),
     "limited d300": Variant(lambda: limited(300)),
     "reweight d5": Variant(lambda: reweight(dense(10_000, 252, 5))),
     "reweight d20 groups": Variant(

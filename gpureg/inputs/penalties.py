@@ -1,15 +1,18 @@
 """The ridge, the lasso, bounds and a fixed sum, checked and laid out for each problem."""
 
+import functools
 import math
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..core import checks
 from ..core.arrays import Array, as_tensor, unexpanded
+from ..kernels.records import CPU
 from . import shapes
 from .axes import axes_of
 from .frames import close_name
@@ -131,16 +134,11 @@ def _check_feasible(low: Tensor, high: Tensor, total: Tensor | None) -> None:
             )
 
 
-def limits_of(options: Mapping[str, Any], spec: Spec, batch: Batch, d: int) -> Tensor | None:
-    """`Rule.limits`, or None if there are none."""
-    names = {"low": "bounds", "high": "bounds", "bounds": "bounds", "sum_to": "sum_to", "lasso": "lasso"}
+def _table(options: Mapping[str, Any], batch: Batch, d: int) -> Tensor | None:
+    """(problems or 1, 2 d + 2)."""
     lasso = _penalty(options["lasso"], "lasso", batch, True) if "lasso" in options else None
-    given = [names[key] for key in names if key in options and (key != "lasso" or lasso is not None)]
-    if not given:
+    if lasso is None and set(options) <= {"lasso"}:
         return None
-    for option, is_set in (("cov", spec.cov is not None), ("singular='min_norm'", spec.singular != "drop")):
-        if is_set:
-            raise ValueError(f"{option} is not defined for a fit with {given[0]}. Leave out one of the two.")
     total = batch.values(options["sum_to"], "sum_to") if "sum_to" in options else None
     low, high = _bounds(options, batch, d)
     _check_feasible(low, high, total)
@@ -150,7 +148,33 @@ def limits_of(options: Mapping[str, Any], spec: Spec, batch: Batch, d: int) -> T
     table = torch.cat(
         [part.reshape(1, -1) if shape is None else part.expand(*shape, -1) for part in parts], -1
     )
-    return table.reshape(-1, 2 * d + 2).expand(math.prod(batch.shape), -1)
+    return table.reshape(-1, 2 * d + 2)
+
+
+@functools.lru_cache(64)
+def _table_of_numbers(options: tuple[tuple[str, float], ...], d: int) -> np.ndarray | None:
+    table = _table(dict(options), Batch((), CPU, Labelling(), None), d)
+    return None if table is None else table.numpy()
+
+
+def limits_of(options: Mapping[str, Any], spec: Spec, batch: Batch, d: int) -> Tensor | None:
+    """`Rule.limits`, or None if there are none. Plain numbers are checked once, and on the host."""
+    names = {"low": "bounds", "high": "bounds", "bounds": "bounds", "sum_to": "sum_to", "lasso": "lasso"}
+    options = {key: options[key] for key in names if key in options}
+    if not options:
+        return None
+    if all(type(value) in (int, float) for value in options.values()):
+        known = _table_of_numbers(tuple(options.items()), d)
+        table = None if known is None else torch.tensor(known, device=batch.device)
+    else:
+        table = _table(options, batch, d)
+    if table is None:
+        return None
+    for option, is_set in (("cov", spec.cov is not None), ("singular='min_norm'", spec.singular != "drop")):
+        if is_set:
+            name = names[next(iter(options))]
+            raise ValueError(f"{option} is not defined for a fit with {name}. Leave out one of the two.")
+    return table.expand(math.prod(batch.shape), -1)
 
 
 def with_free_columns(limits: Tensor, count: int) -> Tensor:

@@ -154,7 +154,7 @@ def _carried_rounding(
 
 
 @inline
-def _load_lanes(source: Pointer, offset: int, step: int, zero: Vector) -> Vector:
+def load_lanes(source: Pointer, offset: int, step: int, zero: Vector) -> Vector:
     return load(source, offset, zero) if step else zero + source[offset]
 
 
@@ -242,11 +242,11 @@ def fill_solution(
         item = min(start, last - lanes) if step else start
         slot = item - origin
         ridge = gather(pointer(rule.ridge, 0.0), item, step, zero) if rule.ridge else zero
-        n_obs = _load_lanes(pointer(sums.n_obs, 0), slot, step, zero)
-        poisoned = _load_lanes(pointer(sums.poisoned, np.int8(0)), slot, step, zero) != 0.0
+        n_obs = load_lanes(pointer(sums.n_obs, 0), slot, step, zero)
+        poisoned = load_lanes(pointer(sums.poisoned, np.int8(0)), slot, step, zero) != 0.0
         has_constant = zero != 0.0
         if rule.has_constant:
-            has_constant = _load_lanes(pointer(rule.has_constant, np.int8(0)), item, step, zero) != 0.0
+            has_constant = load_lanes(pointer(rule.has_constant, np.int8(0)), item, step, zero) != 0.0
         weight, about_mean, flagged = _centre(sums, slot, step, columns, rule, ridge, work)
         rank, most = zero + np.float64(rule.intercept), RANK.highest_rank(n_obs, ridge)
         moment = load(work.lower, matrix - lanes, zero)

@@ -6,16 +6,11 @@ from torch import Tensor
 from ..math import ridge_path
 from ..records import CPU, Sums, allocate
 from .gram import SumsView, places_of
-from .lane_rules import RIDGE_PATH, work_at
-from .launch import address, inline, kernel, parallel_for, scratch
+from .lane_rules import RIDGE_PATH, Space
+from .launch import address, kernel, parallel_for, scratch
 from .simd import advance, keep_loops, load, load_part, pointer, splat, store
 
-_COLUMNS, _LANES = 8, 16  # two vectors of penalties hide each other's latency
-
-
-@inline
-def _pitch(d: int) -> int:
-    return (d + _COLUMNS) // _COLUMNS * _COLUMNS
+_FEW_LANES, _MANY_LANES = 8, 32  # several vectors of penalties hide each other's latency
 
 
 @kernel
@@ -31,22 +26,24 @@ def _fold_losses(
     intercept: bool,
     out: int,
     space: int,
+    lanes_like: tuple[int, ...],
 ) -> None:
     keep_loops()
-    moments = work_at(space, d, _pitch(d), splat(0.0, _COLUMNS))
-    work = work_at(space + 8 * RIDGE_PATH.n_runs(d) * moments.pitch, d, _LANES, splat(0.0, _LANES))
-    sums = advance(work.space, RIDGE_PATH.n_factor_runs(d) * _LANES)
+    zero, width = splat(0.0, lanes_like), len(lanes_like)
+    lanes = Space(pointer(space, 0.0), zero)
+    sums = advance(lanes.start, RIDGE_PATH.n_factor_elements(d) * width)
+    scalars = Space(advance(sums, n_ridges + width), 0.0)
     for item in range(first, last):
         shift, gram = places_of(totals, item, d)
-        for done in range(0, n_ridges, _LANES):
-            store(sums, done, splat(0.0, _LANES))
+        for done in range(0, n_ridges, width):
+            store(sums, done, zero)
         for fold in range(pointer(offsets, 0)[item], pointer(offsets, 0)[item + 1]):
             own_shift, own_gram = places_of(folds, fold, d)
             if own_gram[0] > 0.0:
-                RIDGE_PATH.set_moments(moments, gram, shift, own_gram, own_shift, intercept)
-                for done in range(0, n_ridges, _LANES):
-                    ridge = load_part(pointer(grid, 0.0), done, work.lanes, n_ridges - done)
-                    loss = RIDGE_PATH.held_out_loss(moments, work, gram, own_gram[0], ridge)
+                moments = RIDGE_PATH.fold_moments(scalars, gram, shift, own_gram, own_shift, d, intercept)
+                for done in range(0, n_ridges, width):
+                    ridge = load_part(pointer(grid, 0.0), done, zero, n_ridges - done)
+                    loss = RIDGE_PATH.held_out_loss(lanes, moments, d, own_gram[0], ridge)
                     store(sums, done, load(sums, done, loss) + loss)
         for k in range(n_ridges):
             pointer(out, 0.0)[item * n_ridges + k] = sums[k] * (1.0 / gram[0])
@@ -59,14 +56,15 @@ def fold_losses(totals: Sums, folds: Sums, offsets: Tensor, grid: Tensor, interc
     """
     n_items, d = len(totals.shift), totals.shift.shape[1] - 1
     out, sums = allocate((n_items, len(grid)), CPU, torch.float64), (SumsView.of(totals), SumsView.of(folds))
+    width = _FEW_LANES if len(grid) <= _FEW_LANES else _MANY_LANES
 
     def task(first: int, last: int) -> None:
         space = scratch(
-            ridge_path.n_runs(d) * (d + _COLUMNS) + (ridge_path.n_factor_runs(d) + 1) * _LANES + len(grid)
+            ridge_path.n_moment_elements(d) + (ridge_path.n_factor_elements(d) + 1) * width + len(grid)
         )
-        operands = d, address(grid), len(grid), intercept, address(out), space.address
+        operands = d, address(grid), len(grid), intercept, address(out), space.address, (0,) * width
         _fold_losses(*sums, address(offsets), first, last, *operands)
 
-    cost = len(folds.shift) / max(1, n_items) * (len(grid) + _LANES) / _LANES * (d + 2) ** 2 * (10 + d / 3)
+    cost = len(folds.shift) / max(1, n_items) * (len(grid) + width) / width * (d + 2) ** 2 * (10 + d / 3)
     parallel_for(task, n_items, cost, max(1, int(1e9 / max(cost, 1))))
     return out

@@ -1,12 +1,28 @@
-"""The rules that work on one item at a time, compiled with Numba's vectors as their rows."""
+"""The rules with loops and branches, compiled with Numba's vectors as their rows."""
 
-import math
+from typing import Any, NamedTuple
 
-from ..math import active_set, binder, reweighted, ridge_path
+from ..math import active_set, binder, limits, pivoting, reweighted, ridge_path
 from ..math.lanes import Work
 from . import elementary, simd
 from .launch import inline
-from .simd import Pointer, Vector, keep_loops, pointer, width_of, with_lane
+from .simd import Pointer, Vector, advance, keep_loops, pointer, width_of, with_lane
+
+
+class Space(NamedTuple):
+    """Working memory, or a matrix in it, whose elements are vectors or scalars."""
+
+    start: Pointer
+    like: Any
+
+
+class Strided(NamedTuple):
+    """A source for each lane."""
+
+    start: Pointer
+    stride: int  # from lane to lane
+    pitch: int  # from entry to entry
+    like: Vector
 
 
 @inline
@@ -20,13 +36,31 @@ def _entry(source: Pointer, place: int) -> float:
 
 
 @inline
+def _lane_entry(source: Strided, place: int) -> Vector:
+    if source.stride == 1:
+        return simd.load(source.start, place * source.pitch, source.like)
+    return simd.gather(source.start, place * source.pitch, source.stride, source.like)
+
+
+@inline
 def _set_entry(target: Pointer, place: int, value: float) -> None:
     target[place] = value
 
 
 @inline
-def _choose(condition: bool, chosen: float, otherwise: float) -> float:
-    return chosen if condition else otherwise
+def _matrix(space: Space, start: int, _: int) -> Space:
+    return Space(advance(space.start, start * width_of(space.like)), space.like)
+
+
+@inline
+def element(matrix: Space, i: int, j: int) -> Any:
+    return simd.load(matrix.start, ((i * (i + 1) >> 1) + j) * width_of(matrix.like), matrix.like)
+
+
+@inline
+def _with_element(matrix: Space, i: int, j: int, value: Any) -> Space:
+    simd.store(matrix.start, ((i * (i + 1) >> 1) + j) * width_of(matrix.like), value)
+    return matrix
 
 
 @inline
@@ -38,11 +72,14 @@ def work_at(space: int, d: int, pitch: int, lanes: Vector) -> Work:
 
 
 _PRIMITIVES = {
-    **{"where": simd.where, "sqrt": simd.sqrt, "fma": simd.fma, "choose": _choose, "root": math.sqrt},
+    **{"where": simd.where, "sqrt": simd.sqrt, "fma": simd.fma, "exp": elementary.exp, "log": elementary.log},
     **{"row": simd.load, "row_part": simd.load_part, "set_row": _set_row, "entry": _entry, "whole": int},
     **{"set_entry": _set_entry, "lane_sum": simd.total, "lane_max": simd.largest, "sync": keep_loops},
-    **{"exp": elementary.exp, "log": elementary.log},
+    **{"matrix": _matrix, "element": element, "with_element": _with_element, "steps": range},
 }
-ACTIVE_SET, REWEIGHTED, RIDGE_PATH = map(
-    binder(inline, lambda value: value, _PRIMITIVES), (active_set, reweighted, ridge_path)
+ACTIVE_SET, LIMITS, REWEIGHTED, RIDGE_PATH = map(
+    binder(inline, lambda value: value, _PRIMITIVES), (active_set, limits, reweighted, ridge_path)
 )
+PIVOTING = binder(
+    inline, lambda value: value, _PRIMITIVES | {"entry": _lane_entry, "any_lane": simd.any_lane}
+)(pivoting)

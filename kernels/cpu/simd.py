@@ -5,7 +5,8 @@ would compile again for each. These operations name the vectors outright; LLVM m
 processor's own. Arithmetic is strict IEEE, so a lane's result never depends on the other lanes.
 
 Vectors take `+ - * /`, `abs`, `-` and comparisons, with each other or with scalars. Comparisons
-give masks, which take `& | ~`. An argument called `like` only lends its type.
+give masks, which take `& | ~`. An argument called `like` only lends its type. `where`, `fma`, `sqrt`,
+`load`, `store` and `width_of` also take scalars alone.
 """
 
 import operator
@@ -50,8 +51,10 @@ class _Emitter:
     def scalar(self, position: int, kind: Any = types.int64) -> Any:
         return self.context.cast(self.builder, self.values[position], self.kinds[position], kind)
 
-    def vector(self, position: int, kind: VectorType) -> Any:
-        """An argument as a vector, repeating it if it is a scalar."""
+    def vector(self, position: int, kind: Any) -> Any:
+        """An argument as a vector, repeating it if it is a scalar, unless `kind` is a scalar's too."""
+        if not isinstance(kind, VectorType):
+            return self.scalar(position, kind)
         if isinstance(self.kinds[position], VectorType):
             return self.values[position]
         single = self.pack([self.scalar(position, kind.dtype)])
@@ -89,7 +92,8 @@ class _Emitter:
         """An LLVM intrinsic of as many vectors as there are arguments."""
         kind, vectors = self.result, [self.vector(k, self.result) for k in range(len(self.values))]
         signature = ir.FunctionType(self.llvm(kind), [self.llvm(kind)] * len(vectors))
-        full_name = f"llvm.{name}.v{kind.width}f{kind.dtype.bitwidth}"
+        suffix = f"v{kind.width}f{kind.dtype.bitwidth}" if isinstance(kind, VectorType) else "f64"
+        full_name = f"llvm.{name}.{suffix}"
         return self.builder.call(
             cgutils.get_or_insert_function(self.builder.module, signature, full_name), vectors
         )
@@ -153,12 +157,14 @@ def splat(_: Any, value: Any, width: Any) -> Any:
 
 @intrinsic
 def width_of(_: Any, vector: Any) -> Any:
-    return _emits(types.int64(vector), lambda e: ir.IntType(64)(vector.width))
+    return _emits(types.int64(vector), lambda e: ir.IntType(64)(getattr(vector, "width", 1)))
 
 
 @intrinsic
 def load(_: Any, source: Any, offset: Any, like: Any) -> Any:
     """Consecutive elements, converted to `like`'s type."""
+    if not isinstance(like, VectorType):
+        return _emits(source.dtype(source, offset, like), lambda e: e.builder.load(e.element()))
     return _emits(
         like(source, offset, like),
         lambda e: e.convert(e.builder.load(e.elements(like.width), align=1), like.dtype),
@@ -182,6 +188,11 @@ def load_part(_: Any, source: Any, offset: Any, like: Any, count: Any) -> Any:
 
 @intrinsic
 def store(_: Any, target: Any, offset: Any, vector: Any) -> Any:
+    if not isinstance(vector, VectorType):
+        return _emits(
+            types.none(target, offset, vector),
+            lambda e: e.builder.store(e.scalar(2, target.dtype), e.element()),
+        )
     return _emits(
         types.none(target, offset, vector),
         lambda e: e.builder.store(e.convert(e.values[2], target.dtype), e.elements(vector.width), align=1),
@@ -383,7 +394,7 @@ def broadcast_totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
 @intrinsic
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
     """`a * b + c`, in one instruction where the processor has it."""
-    return _emits(_vector_among(a, b, c)(a, b, c), lambda e: e.call("fmuladd"))
+    return _emits((_vector_among(a, b, c) or types.float64)(a, b, c), lambda e: e.call("fmuladd"))
 
 
 @intrinsic
@@ -402,9 +413,13 @@ def exp(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def where(_: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
+def where(typing: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
     """`mask` may also be one boolean for all the lanes."""
-    result = _vector_among(chosen, otherwise) or VectorType(types.float64, mask.width)
+    result = _vector_among(chosen, otherwise) or (
+        VectorType(types.float64, mask.width)
+        if isinstance(mask, VectorType)
+        else typing.unify_types(types.unliteral(chosen), types.unliteral(otherwise))
+    )
     return _emits(
         result(mask, chosen, otherwise),
         lambda e: e.builder.select(e.values[0], e.vector(1, result), e.vector(2, result)),

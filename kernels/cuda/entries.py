@@ -14,6 +14,7 @@ import triton.language as tl
 
 from ..windows import triangle_size
 from .launch import WARP
+from .matrices import with_register
 
 LANES = tl.constexpr(WARP)
 
@@ -62,7 +63,7 @@ def get(STORAGE: tl.constexpr, entries: tl.tuple, place: tl.tensor) -> tl.tensor
 @triton.jit
 def put(STORAGE: tl.constexpr, entries: tl.tuple, place: tl.tensor, value: tl.tensor) -> tl.tuple:
     if STORAGE.unrolled:
-        entries = entries[:place] + (value,) + entries[place + 1 :]  # noqa: RUF005
+        entries = with_register(entries, 0, place, value)
     else:
         tl.store(entries + place * LANES, value)
     return entries

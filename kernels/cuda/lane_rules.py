@@ -1,11 +1,13 @@
-"""The rules that work on one item at a time, compiled with an item in each program."""
+"""The rules with loops and branches, compiled with a GPU's threads as their lanes."""
 
 import triton
 import triton.language as tl
 
-from ..math import active_set, binder, reweighted, ridge_path
+from ..math import active_set, binder, limits, pivoting, reweighted, ridge_path
 from ..math.lanes import Work
 from . import rules
+from .access import load
+from .matrices import MEMORY, REGISTERS
 
 
 @triton.jit
@@ -29,6 +31,11 @@ def _entry(source: tl.tensor, place: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _own_entry(source: tl.tensor, place: tl.tensor) -> tl.tensor:
+    return load(source + place)
+
+
+@triton.jit
 def _set_entry(target: tl.tensor, place: tl.tensor, value: tl.tensor) -> None:
     tl.debug_barrier()
     tl.store(target + place, value)
@@ -43,6 +50,11 @@ def _lane_sum(value: tl.tensor) -> tl.tensor:
 @triton.jit
 def _lane_max(value: tl.tensor) -> tl.tensor:
     return tl.max(value, 0)
+
+
+@triton.jit
+def _any_lane(mask: tl.tensor) -> tl.tensor:
+    return tl.max(mask.to(tl.int32)) > 0
 
 
 @triton.jit
@@ -67,8 +79,11 @@ _PRIMITIVES = {
     },
     **{"row": _row, "row_part": _row_part, "set_row": _set_row, "entry": _entry, "set_entry": _set_entry},
     **{"lane_sum": _lane_sum, "lane_max": _lane_max, "whole": _whole, "sync": _sync, "Work": Work},
-    **{"choose": rules.RANK.where, "root": rules.RANK.sqrt},
+    **{"any_lane": _any_lane, "Matrix": tl.tuple, "Several": tl.tuple},
 }
-ACTIVE_SET, REWEIGHTED, RIDGE_PATH = map(
-    binder(triton.jit, tl.constexpr, _PRIMITIVES), (active_set, reweighted, ridge_path)
+_in_memory, _in_registers = (
+    binder(triton.jit, tl.constexpr, _PRIMITIVES | own) for own in (MEMORY, REGISTERS | {"entry": _own_entry})
 )
+
+ACTIVE_SET, LIMITS, REWEIGHTED, RIDGE_PATH = map(_in_memory, (active_set, limits, reweighted, ridge_path))
+PIVOTING, NARROW_RIDGE_PATH = map(_in_registers, (pivoting, ridge_path))

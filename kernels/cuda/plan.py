@@ -107,6 +107,12 @@ def resident_warps(gpu: Gpu) -> int:
     return 8 * gpu.n_processors
 
 
+def programs_with_scratch(n_wanted: int, threads: int, n_values: int, gpu: Gpu) -> int:
+    """How many to launch, if each takes job after job in `n_values` of float64 memory."""
+    most = min(resident_warps(gpu) * WARP // threads, SCRATCH_BYTES // (8 * n_values))
+    return min(n_wanted, max(1, most))
+
+
 class Tiling(NamedTuple):
     """Of `wide_moments`, which takes it as a constant."""
 

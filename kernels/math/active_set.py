@@ -1,35 +1,33 @@
-"""Least squares with an L1 penalty, bounds and a fixed sum, from moments, by a primal active-set method.
+"""The problem of `limits` for one item of any width, by a primal active-set method.
 
-It minimises b'Gb / 2 - c'b + penalty |b|. A coefficient is *free*, with a slope of zero, or is held where it
-is. The held one with the steepest slope moves, and the free ones follow so as to keep theirs, until it is
-free too or reaches a bound or zero. A free one that gets to one first is held there. This is Dantzig's method
+The held coefficient with the steepest slope moves, and the free ones follow so as to keep theirs, until it is
+free too or reaches its floor or ceiling. A free one that gets there first is held. This is Dantzig's method
 for quadratic programmes. Its *tableau* is G swept on the free coefficients (Goodnight, 1979), with a last
 row for the sum, so a step costs d^2 however correlated the columns are. Rounding builds up in the tableau,
 so the slopes are then taken from G again, and another round starts from there if they are not yet flat.
 """
 
-from ..rules import (
-    ILL_CONDITIONED,
-    LARGEST_SQUARES,
-    NONFINITE,
-    NOT_CONVERGED,
-    OK,
-    SMALLEST_SQUARES,
-    TOO_FEW_ROWS,
+from ..rules import ILL_CONDITIONED, NOT_CONVERGED, OK
+from .lanes import Work, entry, lane_max, lane_sum, row_part, set_entry, sync, whole
+from .limits import (
+    FLAT,
+    MOST_DRIFT,
+    clipped,
+    fall,
+    floor_and_ceiling,
+    has_digits,
+    heading,
+    is_inside,
+    is_optimal,
 )
-from .lanes import Work, choose, entry, lane_max, lane_sum, root, row_part, set_entry, sync, whole
-from .primitives import Mask, Real, fma, sqrt, where
+from .primitives import Mask, Real, Several, fma, sqrt, where
 from .working import get, get_one, put
 
 # The runs of `Work.space`. G and then c take d + 1 from _GRAM on, and so does the tableau after them.
 COEF, _SLOPE, _STATE, _NORM, _LOW, _HIGH, _FLOOR, _CEILING, _COLUMN, _MEAN, _GRAM = range(11)
 _HELD, _FREE, _STUCK = 0.0, 1.0, 2.0
 
-_FLAT = 2.0**-46  # of the largest that a slope's terms could be: no more than its rounding
-_OPTIMAL = 2.0**-27  # of the largest that the slope itself could be
 _LEAST_PIVOT = 2.0**-46  # of a diagonal entry of G
-_LEAST_CENTRED = 2.0**-20  # of a column's squares about its shift
-_MOST_DRIFT = 2.0**-38  # of the coefficients' sizes, from their fixed sum
 _MOST_ROUNDS = 8
 
 
@@ -39,10 +37,6 @@ def n_runs(d: int) -> int:
 
 def _set_one(work: Work, run: int, k: int, value: Real) -> None:
     set_entry(work.space, run * work.pitch + k, value)
-
-
-def _clipped(value: Real, low: Real, high: Real) -> Real:
-    return where(value < low, low, where(value > high, high, value))
 
 
 def _load(work: Work, gram: Real, pitch: int, shift: Real, limits: Real, ridge: Real, pull: Real) -> None:
@@ -56,7 +50,7 @@ def _load(work: Work, gram: Real, pitch: int, shift: Real, limits: Real, ridge: 
         put(work, _MEAN, first, row_part(shift, first, lanes, d - first) + offset)
         put(work, _LOW, first, low)
         put(work, _HIGH, first, high)
-        put(work, COEF, first, _clipped(where(low < 0.0, 0.0, low), low, high))
+        put(work, COEF, first, clipped(where(low == low, 0.0, low), low, high))
     sync()
     for i in range(d + 1):
         total = entry(gram, i + 1)
@@ -78,10 +72,7 @@ def _squares_of(gram: Real, pitch: int, shift: Real, squares: Real, i: int, pull
     weight, total, most = entry(gram, 0), entry(gram, i + 1), entry(squares, i)
     mean = entry(shift, i) + total / weight
     own = entry(gram, (i + 1) * (pitch + 1)) - total * (total / weight) + mean * mean * pull
-    is_zero = (own == 0.0) & (total == 0.0) & ((mean == 0.0) | (pull == 0.0))
-    return own, (own >= most * _LEAST_CENTRED) & (own < LARGEST_SQUARES) & (
-        (own > SMALLEST_SQUARES) | is_zero
-    )
+    return own, has_digits(own, total, mean * pull, most)
 
 
 def _meet_sum(work: Work, wanted: Real, slack: Real) -> None:
@@ -91,11 +82,11 @@ def _meet_sum(work: Work, wanted: Real, slack: Real) -> None:
     for first in range(0, work.pitch, work.step):
         lacking -= lane_sum(get(work, COEF, first))
         size += lane_sum(abs(get(work, COEF, first)))
-    k, lacking = work.d * 0, choose(abs(lacking) > size * slack, lacking, work.zero)
+    k, lacking = work.d * 0, where(abs(lacking) > size * slack, lacking, work.zero)
     while (k < work.d) & (lacking != 0.0):
         value, low, high = get_one(work, COEF, k), get_one(work, _LOW, k), get_one(work, _HIGH, k)
         moved = value + lacking
-        kept = choose(moved < low, low, choose(moved > high, high, moved))
+        kept = clipped(moved, low, high)
         _set_one(work, COEF, k, kept)
         lacking, k = moved - kept, k + 1
 
@@ -123,11 +114,10 @@ def _steepest(work: Work, penalty: Real) -> tuple[Real, Real]:
     place = best
     for first in range(0, work.pitch, work.step):
         coef, slope = get(work, COEF, first), get(work, _SLOPE, first)
-        up = where(coef < get(work, _HIGH, first), where(coef < 0.0, penalty, -penalty) - slope, 0.0)
-        down = where(coef > get(work, _LOW, first), where(coef > 0.0, penalty, -penalty) + slope, 0.0)
-        fall = where(up > down, up, down) / get(work, _NORM, first)
-        is_better = (fall > best) & (get(work, _STATE, first) == _HELD)
-        best, place = where(is_better, fall, best), where(is_better, work.lanes + first, place)
+        own = fall(coef, slope, get(work, _LOW, first), get(work, _HIGH, first), penalty)
+        own /= get(work, _NORM, first)
+        is_better = (own > best) & (get(work, _STATE, first) == _HELD)
+        best, place = where(is_better, own, best), where(is_better, work.lanes + first, place)
     steepest = lane_max(best)
     return steepest, lane_max(where(best == steepest, place, 0.0))
 
@@ -156,11 +146,11 @@ def _set_off(work: Work, k: int, penalty: Real) -> tuple[Real, Real]:
     the penalty adds to the slope there."""
     coef, slope = get_one(work, COEF, k), get_one(work, _SLOPE, k)
     low, high = get_one(work, _LOW, k), get_one(work, _HIGH, k)
-    rises = (coef < high) & (slope < choose(coef < 0.0, penalty, -penalty))
-    is_positive = (coef > 0.0) | ((coef == 0.0) & rises)
-    _set_one(work, _FLOOR, k, choose((penalty > 0.0) & is_positive & (low < 0.0), work.zero, low))
-    _set_one(work, _CEILING, k, choose((penalty > 0.0) & ~is_positive & (high > 0.0), work.zero, high))
-    return choose(rises, work.zero + 1.0, work.zero - 1.0), choose(is_positive, penalty, -penalty)
+    rises, is_positive = heading(coef, slope, high, penalty)
+    floor, ceiling = floor_and_ceiling(is_positive, low, high, penalty)
+    _set_one(work, _FLOOR, k, floor)
+    _set_one(work, _CEILING, k, ceiling)
+    return where(rises, work.zero + 1.0, work.zero - 1.0), where(is_positive, penalty, -penalty)
 
 
 def _multiplier_rate(work: Work, k: int) -> Real:
@@ -207,7 +197,7 @@ def _move(work: Work, k: int, sign: Real, length: Real, blocker: Real) -> None:
             work.lanes + first == k,
         )
         speed = where(is_own, sign, -column)
-        moved = _clipped(fma(speed, length, coef), floor, ceiling)
+        moved = clipped(fma(speed, length, coef), floor, ceiling)
         moved = where(work.lanes + first == blocker, where(speed > 0.0, ceiling, floor), moved)
         put(work, COEF, first, where(is_free | is_own, moved, coef))
         put(work, _SLOPE, first, fma(where(is_free, 0.0, column), length, get(work, _SLOPE, first)))
@@ -223,9 +213,9 @@ def _descend(work: Work, penalty: Real, lift: Real, flat: Real, multiplier: Real
     d, tableau = work.d, _GRAM + work.d + 1
     for i in range(d + 1):
         for first in range(0, work.pitch, work.step):
-            is_inside, value = work.lanes + first < d, get(work, _GRAM + i, first) + lift
-            of_sum = where(work.lanes + first == d, choose(i < d, work.zero + 1.0, work.zero), 0.0)
-            put(work, tableau + i, first, where(is_inside, where(i < d, value, 1.0), of_sum))
+            is_column, value = work.lanes + first < d, get(work, _GRAM + i, first) + lift
+            of_sum = where(work.lanes + first == d, where(i < d, work.zero + 1.0, work.zero), 0.0)
+            put(work, tableau + i, first, where(is_column, where(i < d, value, 1.0), of_sum))
     sync()
     n_free, n_steps, is_moving, sign, extra = d * 0, d * 0, d < 0, work.zero, work.zero
     steepest, place = _steepest(work, penalty)
@@ -247,16 +237,16 @@ def _descend(work: Work, penalty: Real, lift: Real, flat: Real, multiplier: Real
             if lift > 0.0:
                 rate = _multiplier_rate(work, k)
             room, blocker, curvature = _blocker(work, k, sign, rate)
-            length = choose(slope * sign < 0.0, abs(slope), work.zero) / choose(
+            length = where(slope * sign < 0.0, abs(slope), work.zero) / where(
                 curvature > least, curvature, least
             )
             is_blocked = room <= length
             if is_blocked | ((curvature > least) & (get_one(work, tableau + k, k) > least)):
-                length = choose(is_blocked, room, length)
-                _move(work, k, sign, length, choose(is_blocked, blocker, work.zero - 1.0))
+                length = where(is_blocked, room, length)
+                _move(work, k, sign, length, where(is_blocked, blocker, work.zero - 1.0))
                 multiplier += rate * sign * length
-                is_moving, swept = is_blocked & (blocker != place), whole(choose(is_blocked, blocker, place))
-                turn = choose(is_moving, work.zero - 1.0, choose(is_blocked, work.zero, work.zero + 1.0))
+                is_moving, swept = is_blocked & (blocker != place), whole(where(is_blocked, blocker, place))
+                turn = where(is_moving, work.zero - 1.0, where(is_blocked, work.zero, work.zero + 1.0))
             else:  # the free columns explain this one, and nothing ends the way
                 _set_one(work, _STATE, k, work.zero + _STUCK)
         if turn != 0.0:
@@ -269,78 +259,50 @@ def _descend(work: Work, penalty: Real, lift: Real, flat: Real, multiplier: Real
 
 
 def solve(
-    work: Work, gram: Real, pitch: int, shift: Real, squares: Real, limits: Real, ridge: Real, intercept: Mask
-) -> tuple[Real, Real, Real, Real, Real, Real]:
-    """Leave an item's coefficients in the run COEF, from its `Sums` and its row of `Rule.limits`.
-
-    Returns its status, its intercept, how many coefficients lie strictly between their bounds and zero, its
-    rss and tss, and the scale of that rss's rounding.
-    """
+    work: Work, sums: Several, pitch: int, limits: Real, ridge: Real, intercept: Mask
+) -> tuple[Real, Several]:
+    """As `pivoting.solve`, but the coefficients are left in the run COEF, and the gram must be whole."""
+    gram, shift, squares = sums
     d, zero = work.d, work.zero
-    pull, wanted = choose(intercept, zero, entry(gram, 0)), entry(limits, 2 * d + 1)
+    pull, wanted = where(intercept, zero, entry(gram, 0)), entry(limits, 2 * d + 1)
     penalty, smallest = entry(limits, 2 * d) * entry(gram, 0), zero
     _load(work, gram, pitch, shift, limits, ridge, pull)
     tss, is_sound = _squares_of(gram, pitch, shift, squares, d, pull)
     for i in range(d):
-        own, has_digits = _squares_of(gram, pitch, shift, squares, i, pull)
-        is_sound, own = is_sound & has_digits, own + ridge
-        smallest = choose((own > 0.0) & ((own < smallest) | (smallest == 0.0)), own, smallest)
+        own, is_own_sound = _squares_of(gram, pitch, shift, squares, i, pull)
+        is_sound, own = is_sound & is_own_sound, own + ridge
+        smallest = where((own > 0.0) & ((own < smallest) | (smallest == 0.0)), own, smallest)
         _set_one(work, _NORM, i, own)
-    smallest = choose(smallest > 0.0, smallest, zero + 1.0)
-    lift, multiplier = choose(wanted == wanted, smallest, zero), zero
+    smallest = where(smallest > 0.0, smallest, zero + 1.0)
+    lift, multiplier = where(wanted == wanted, smallest, zero), zero
     for first in range(0, work.pitch, work.step):
         own_squares = where(work.lanes + first < d, get(work, _NORM, first), 0.0)
         put(work, _NORM, first, sqrt(where(own_squares > 0.0, own_squares, smallest)))
     sync()
 
-    n_rounds, goes_on, is_optimal, rss, size = d * 0, is_sound, d < 0, zero, zero
+    n_rounds, goes_on, is_done, rss, size = d * 0, is_sound, d < 0, zero, zero
     while goes_on:
         if lift > 0.0:  # steps keep the sum only as well as the tableau has kept its digits
-            _meet_sum(work, wanted, choose(n_rounds > 0, zero + _MOST_DRIFT, zero))
+            _meet_sum(work, wanted, where(n_rounds > 0, zero + MOST_DRIFT, zero))
         change, coef_squares, terms = _take_slopes(work, multiplier)
         rss, size, steepest = (
             tss + change - ridge * coef_squares,
-            root(tss) + terms,
+            sqrt(tss) + terms,
             _steepest(work, penalty)[0],
         )
-        # A constant y that is fitted exactly leaves no scale but that of the terms' rounding.
-        scale = root(tss) + root(abs(tss + change))
-        is_optimal = steepest <= scale * _OPTIMAL + choose(tss > 0.0, zero, terms * (_FLAT * 4.0))
-        is_flat = (steepest <= size * (_FLAT * 4.0)) & (is_optimal | (n_rounds > 2))
-        goes_on = ~(is_flat | (is_optimal & (n_rounds > 2))) & (n_rounds < _MOST_ROUNDS)
+        is_done = is_optimal(steepest, tss, change, terms)
+        is_flat = (steepest <= size * (FLAT * 4.0)) & (is_done | (n_rounds > 2))
+        goes_on = ~(is_flat | (is_done & (n_rounds > 2))) & (n_rounds < _MOST_ROUNDS)
         if goes_on:
-            flat = choose(n_rounds > 1, scale, size) * _FLAT
+            flat = where(n_rounds > 1, sqrt(tss) + sqrt(abs(tss + change)), size) * FLAT
             multiplier = _descend(work, penalty, lift, flat, multiplier)
         n_rounds += 1
 
     level, n_inside = entry(shift, d) + entry(gram, d + 1) / entry(gram, 0), zero
     for first in range(0, work.pitch, work.step):
         coef = get(work, COEF, first)
-        is_inside = (coef > get(work, _LOW, first)) & (coef < get(work, _HIGH, first))
-        n_inside += lane_sum(
-            where(is_inside & (abs(coef) + choose(penalty > 0.0, zero, zero + 1.0) > 0.0), 1.0, 0.0)
-        )
+        counts = is_inside(coef, get(work, _LOW, first), get(work, _HIGH, first), penalty)
+        n_inside += lane_sum(where(counts, 1.0, 0.0))
         level -= lane_sum(coef * get(work, _MEAN, first))
-    n_inside -= choose((lift > 0.0) & (n_inside > 0.0), zero + 1.0, zero)
-    status = choose(is_sound, choose(is_optimal, zero + OK, zero + NOT_CONVERGED), zero + ILL_CONDITIONED)
-    return status, level, n_inside, rss, tss, size * size
-
-
-def outcome(
-    status: Real, n_obs: Real, fewest: Real, poisoned: Mask, rss: Real, tss: Real, least_rss: Real
-) -> tuple[Real, Mask, Real, Real]:
-    """The status to store, whether the parameters count, the residual norm and r2. An rss under `least_rss`
-    has lost its digits, and is NaN."""
-    zero = n_obs * 0.0
-    status = choose(poisoned, zero + NONFINITE, choose(n_obs < fewest, zero + TOO_FEW_ROWS, status))
-    is_answered = (status == OK) | (status == NOT_CONVERGED)
-    r2 = choose(is_answered & (tss > 0.0), (tss - abs(rss)) / tss, zero / zero)
-    return status, is_answered, root(choose(is_answered & (rss >= least_rss), rss, zero / zero)), r2
-
-
-def fewest_rows(min_obs: Real, n_params: Real, ridge: Real, limits: Real, d: int) -> Real:
-    """`min_obs`, where 0 stands for the default: 1 with a penalty, and else the parameters left to choose."""
-    wanted = entry(limits, 2 * d + 1)
-    fewest = choose(wanted == wanted, n_params - 1.0, n_params)
-    is_one = (ridge > 0.0) | (entry(limits, 2 * d) > 0.0) | (fewest < 1.0)
-    return choose(min_obs > 0.0, min_obs, choose(is_one, n_params * 0.0 + 1.0, fewest))
+    status = where(is_sound, where(is_done, zero + OK, zero + NOT_CONVERGED), zero + ILL_CONDITIONED)
+    return level, (status, n_inside, rss, tss, size * size)

@@ -1,7 +1,9 @@
-"""What the rules that work on one item at a time may call, besides `primitives`.
+"""What the rules with loops and branches may call, besides `primitives`.
 
-The item's scalars are the same in every lane, and branches and loops depend on them alone. A *row* is one
-float64 for each lane: a vector of the CPU, or a tensor across a GPU's threads.
+A *row* is one float64 for each lane: a vector of the CPU, or a tensor across a GPU's threads. `where` and
+`sqrt` take scalars too. A rule that has one item in all the lanes keeps its rows in a `Work`, and branches on
+the item's scalars. One that has another system in each lane keeps them in *matrices*, and branches on
+`any_lane`.
 """
 
 from typing import Any, NamedTuple
@@ -9,14 +11,21 @@ from typing import Any, NamedTuple
 row: Any = None  # (source, place, lanes): consecutive entries
 row_part: Any = None  # (source, place, lanes, count): the first `count` of those, then zeros
 set_row: Any = None  # (target, place, lanes, value)
-entry: Any = None  # (source, place): a scalar
-set_entry: Any = None  # (target, place, value): which all the lanes can read at once
-lane_sum: Any = None  # (row)
-lane_max: Any = None  # (row): of numbers
-choose: Any = None  # (condition, scalar, scalar)
-root: Any = None  # (scalar): its square root
+entry: Any = None  # (source, place): from the source of each lane's item
+set_entry: Any = None  # (target, place, value): which all the item's lanes can read at once
+lane_sum: Any = None  # (row): over an item's lanes
+lane_max: Any = None  # (row): likewise, of numbers
+any_lane: Any = None  # (mask): whether it holds anywhere, for any item
 whole: Any = None  # (scalar): as an integer
-sync: Any = None  # (): lets each lane read the rows that the others have set
+sync: Any = None  # (): lets each lane read what the others have set
+
+# A matrix is a packed lower triangle, and a vector is its row 0, of any length. It lies in memory, or in a
+# GPU's registers. For the latter an index must come from `steps`, and never be assigned to a name.
+Matrix = Any
+matrix: Any = None  # (space, start, count): so many elements of working memory, not yet set
+element: Any = None  # (matrix, i, j)
+with_element: Any = None  # (matrix, i, j, value): the matrix to use from then on
+steps: Any = None  # `range`, unrolled for registers
 
 
 class Work(NamedTuple):

@@ -5,7 +5,7 @@ predictor moves. If some still does, step after step, the loss has no least valu
 """
 
 from ..rules import NONFINITE, NOT_CONVERGED, OK, SEPARATED
-from .lanes import Work, choose, entry, lane_max, lane_sum, set_entry
+from .lanes import Work, entry, lane_max, lane_sum, set_entry
 from .losses import BINOMIAL, least_loss, likelihood
 from .primitives import Mask, Real, exp, fma, log, where
 from .reweighting import (
@@ -107,19 +107,19 @@ def newton(
     """
     zero, n_steps = work.zero, most_steps * 0
     unit, lightest, events, exposed, misses, least, is_valid = _survey(work, n, family)
-    rarer = choose((family == BINOMIAL) & (misses < events), misses, events)
-    least_gain = choose((rarer > 0.0) & (rarer < unit), rarer, unit) * _LEAST_GAIN
+    rarer = where((family == BINOMIAL) & (misses < events), misses, events)
+    least_gain = where((rarer > 0.0) & (rarer < unit), rarer, unit) * _LEAST_GAIN
     # Heavy rows may be separated among themselves, and held back only by light ones.
-    strike_gain = choose(lightest > unit * _LIGHTEST, lightest, unit * _LIGHTEST) * _LEAST_GAIN
-    strike_gain = choose(strike_gain < least_gain, strike_gain, least_gain)
+    strike_gain = where(lightest > unit * _LIGHTEST, lightest, unit * _LIGHTEST) * _LEAST_GAIN
+    strike_gain = where(strike_gain < least_gain, strike_gain, least_gain)
     slack = (abs(least) + abs(misses) + events) * _LOSS_ROUNDING
-    status = choose(
-        is_valid, choose(intercept & (rarer <= 0.0), zero + SEPARATED, zero - 1.0), zero + NONFINITE
+    status = where(
+        is_valid, where(intercept & (rarer <= 0.0), zero + SEPARATED, zero - 1.0), zero + NONFINITE
     )
     clear(small, THETA)
     clear(small, STEP)
     if intercept & (status < 0.0):  # the null model
-        level = lane_max(log(zeros(small) + events / choose(family == BINOMIAL, misses, exposed)))
+        level = lane_max(log(zeros(small) + events / where(family == BINOMIAL, misses, exposed)))
         set_entry(small.space, STEP * small.pitch, level / entry(basis, 0))
     _aim(work, n, small, zero)
     share, strikes, loss, null, last = zero + 1.0, n_steps, zero, zero, 1.0 / zero
@@ -127,14 +127,14 @@ def newton(
     while status < 0.0:
         loss, penalty = _evaluate(work, n, family, share)
         if ~(loss + penalty <= last + slack + abs(last) * _LOSS_ROUNDING) & (share > 0.0) & (n_steps > 0):
-            share = choose(share > 2.0**-100, share * 0.5, zero)
+            share = where(share > 2.0**-100, share * 0.5, zero)
         else:
             add(small, THETA, STEP, share)
-            null, last = choose(n_steps == 0, loss, null), loss + penalty
+            null, last = where(n_steps == 0, loss, null), loss + penalty
             is_spent = n_steps >= most_steps
             gain, is_lost = set_step(work, n, small, basis, has_root & (is_last | is_spent))
             if is_last | is_spent:
-                status = choose(is_last & ~(has_ridge & is_lost), zero + OK, zero + NOT_CONVERGED)
+                status = where(is_last & ~(has_ridge & is_lost), zero + OK, zero + NOT_CONVERGED)
             else:
                 is_still, is_flat = (
                     _aim(work, n, small, share) < _LEAST_MOVE,
@@ -147,4 +147,4 @@ def newton(
                 elif is_last & ~has_root & ~has_ridge:
                     add(small, THETA, STEP, share)
                     status, loss = zero + OK, loss - gain * 0.5
-    return status, choose(loss > least, (loss - least) * 2.0, zero), (null - least) * 2.0, n_steps
+    return status, where(loss > least, (loss - least) * 2.0, zero), (null - least) * 2.0, n_steps

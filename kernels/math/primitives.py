@@ -6,8 +6,10 @@ import numpy as np
 
 Real = Any  # float64
 Mask = Any
+Several = Any  # a tuple, which Triton would not take as an annotation
 
-where, sqrt, log, exp = np.where, np.sqrt, np.log, np.exp
+where: Any = np.where
+sqrt, log, exp = np.sqrt, np.log, np.exp
 
 
 def fma(a: Real, b: Real, c: Real) -> Real:

@@ -1,10 +1,10 @@
 """One item's fit under any loss of `losses`, from its least-squares fit."""
 
 from ..rules import NOT_CONVERGED, OK
-from .lanes import Work, choose, entry, root, set_entry
+from .lanes import Work, entry, set_entry
 from .losses import HUBER
 from .newton import newton
-from .primitives import Real
+from .primitives import Real, sqrt, where
 from .reweighting import n_equation_runs, set_params, set_root, whiten
 from .robust import m_estimate
 
@@ -55,13 +55,13 @@ def refit(
     set_params(small, basis, params)
     if (has_root != 0) & (loss < HUBER):
         set_root(small, basis)
-    blank = choose((found == OK) | (found == NOT_CONVERGED), zero, zero / zero)
+    blank = where((found == OK) | (found == NOT_CONVERGED), zero, zero / zero)
     for k in range(work.d):
         set_entry(params, k, entry(params, k) + blank)
-    r2 = choose(null > 0.0, 1.0 - total / null, zero / zero)
+    r2 = where(null > 0.0, 1.0 - total / null, zero / zero)
     return (
-        choose(found == OK, status, found),
-        root(total) + blank,
+        where(found == OK, status, found),
+        sqrt(total) + blank,
         r2 + blank,
         n_steps,
         scale + blank,

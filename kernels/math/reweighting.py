@@ -5,7 +5,7 @@ here too, and the steps keep their digits whatever the columns' means, sizes and
 more rows, whose weights are its negative. A second, small `Work` holds the equations, a column in each lane.
 """
 
-from .lanes import Work, choose, entry, lane_sum, root, set_entry, sync
+from .lanes import Work, entry, lane_sum, set_entry, sync
 from .primitives import Mask, Real, fma, sqrt, where
 from .working import get, get_one, put
 
@@ -130,7 +130,7 @@ def set_step(work: Work, n: int, small: Work, basis: Real, finishes: Mask) -> tu
         pivot = get_one(small, _EQUATIONS + k, k)
         is_kept = pivot > get_one(small, _DIAGONAL, k) * _LEAST_PIVOT
         unit, is_lost = (
-            choose(is_kept, 1.0 / pivot, small.zero),
+            where(is_kept, 1.0 / pivot, small.zero),
             is_lost | (~is_kept & (entry(basis, k * p + k) != 0.0)),
         )
         set_entry(small.space, _DIAGONAL * small.pitch + k, unit)
@@ -167,5 +167,5 @@ def set_root(small: Work, basis: Real) -> None:
     """Make `basis` the root of the inverse of the curvatures, after a step that `finishes`."""
     for k in range(small.d):
         for j in range(k + 1):
-            value = get_one(small, _EQUATIONS + k, small.d + 1 + j) * root(get_one(small, _DIAGONAL, k))
+            value = get_one(small, _EQUATIONS + k, small.d + 1 + j) * sqrt(get_one(small, _DIAGONAL, k))
             set_entry(basis, k * small.d + j, value)

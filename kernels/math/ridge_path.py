@@ -1,95 +1,83 @@
 """The loss on one fold of ridge fits to the other folds, with a penalty in each lane."""
 
-from .lanes import Work, choose, entry, row_part, set_row, sync
-from .primitives import Mask, Real, fma, where
-from .working import get, get_one
+from .lanes import Matrix, element, entry, matrix, steps, sync, with_element
+from .primitives import Mask, Real, Several, fma, where
+from .systems import eliminated, substituted
 
 # Of a column's squares in all the folds.
 _LEAST_PIVOT = 2.0**-42  # what is less may be their rounding, so with no ridge the column is dropped
 _LEAST_TRUSTED = 2.0**-36  # what is less has too few digits, so with a ridge the loss is NaN
 
-# The runs of the moments' `Work.space`. Then d + 1 hold the other folds' moments, and d + 1 the fold's own.
-_OFFSET, _OWN_OFFSET, _APART, _MEAN, _LEVEL, _MOMENTS = range(6)
+_OFFSET, _OWN_OFFSET, _APART, _MEAN, _LEVEL, _SQUARES, _PER_COLUMN = range(7)
 
 
-def n_runs(d: int) -> int:
-    return _MOMENTS + 2 * (d + 1)
+def n_moment_elements(d: int) -> int:
+    return (d + 1) * (d + 2 + _PER_COLUMN)
 
 
-def n_factor_runs(d: int) -> int:
-    """Of the factor's `Work.space`, whose pitch is its step: a triangle of d + 1 rows, then one more row."""
+def n_factor_elements(d: int) -> int:
     return (d + 1) * (d + 4) // 2
 
 
-def set_moments(
-    work: Work, gram: Real, shift: Real, own_gram: Real, own_shift: Real, intercept: Mask
-) -> None:
-    """From the sums of all the folds and from one's own, with a column in each lane."""
-    d, lanes, space, pitch = work.d, work.lanes, work.space, work.pitch
+def fold_moments(
+    space: Real, gram: Real, shift: Real, own_gram: Real, own_shift: Real, d: int, intercept: Mask
+) -> tuple[Matrix, Matrix, Matrix]:
+    """From the sums of all the folds and from one's own: the others' moments, its own, and `_PER_COLUMN`
+    values for each column. An item's lanes share them."""
+    others, owns = (
+        matrix(space, 0, (d + 1) * (d + 2) // 2),
+        matrix(space, (d + 1) * (d + 2) // 2, (d + 1) * (d + 2) // 2),
+    )
+    columns = matrix(space, (d + 1) * (d + 2), (d + 1) * _PER_COLUMN)
     weight, own_weight = entry(gram, 0), entry(own_gram, 0)
-    rest, pull = 1.0 / (weight - own_weight), choose(intercept, work.zero, weight - own_weight)
+    share, own_share, rest = 1.0 / weight, 1.0 / own_weight, 1.0 / (weight - own_weight)
     sync()
-    for first in range(0, pitch, work.step):
-        count = d + 1 - first
-        base, own_base = row_part(shift, first, lanes, count), row_part(own_shift, first, lanes, count)
-        offset = row_part(gram, 1 + first, lanes, count) * (1.0 / weight)
-        own_offset = row_part(own_gram, 1 + first, lanes, count) * (1.0 / own_weight)
+    for i in steps(d + 1):
+        total, own_total = entry(gram, i + 1), entry(own_gram, i + 1)
+        base, own_base = entry(shift, i), entry(own_shift, i)
+        offset, own_offset = total * share, own_total * own_share
         apart = (own_base - base) + (own_offset - offset)
-        set_row(space, _OFFSET * pitch + first, lanes, offset)
-        set_row(space, _OWN_OFFSET * pitch + first, lanes, own_offset)
-        set_row(space, _APART * pitch + first, lanes, apart)
-        set_row(space, _MEAN * pitch + first, lanes, base + offset - apart * (own_weight * rest))
+        mean = base + offset - apart * (own_weight * rest)
         level = where(intercept, apart * (weight * rest), own_base + own_offset)  # the fold's mean, as fitted
-        set_row(space, _LEVEL * pitch + first, lanes, level)
-    sync()
-    for i in range(d + 1):
-        spread, mean = get_one(work, _APART, i) * own_weight * weight * rest, get_one(work, _MEAN, i) * pull
-        for first in range(0, i + 1, work.step):
-            place, count = (i + 1) * (d + 2) + 1 + first, d + 1 - first
-            own = fma(
-                get(work, _OWN_OFFSET, first),
-                -entry(own_gram, i + 1),
-                row_part(own_gram, place, lanes, count),
-            )
-            every = fma(get(work, _OFFSET, first), -entry(gram, i + 1), row_part(gram, place, lanes, count))
-            others = fma(get(work, _MEAN, first), mean, fma(get(work, _APART, first), -spread, every - own))
-            set_row(space, (_MOMENTS + i) * pitch + first, lanes, others)
-            set_row(space, (_MOMENTS + d + 1 + i) * pitch + first, lanes, own)
-    sync()
+        columns = with_element(columns, 0, i * _PER_COLUMN + _OFFSET, offset)
+        columns = with_element(columns, 0, i * _PER_COLUMN + _OWN_OFFSET, own_offset)
+        columns = with_element(columns, 0, i * _PER_COLUMN + _APART, apart)
+        columns = with_element(columns, 0, i * _PER_COLUMN + _MEAN, mean)
+        columns = with_element(columns, 0, i * _PER_COLUMN + _LEVEL, level)
+        spread, pull = apart * own_weight * weight * rest, where(intercept, 0.0, mean * (weight - own_weight))
+        for j in steps(i + 1):
+            own, every = entry(own_gram, (i + 1) * (d + 2) + j + 1), entry(gram, (i + 1) * (d + 2) + j + 1)
+            own = fma(element(columns, 0, j * _PER_COLUMN + _OWN_OFFSET), -own_total, own)
+            every = fma(element(columns, 0, j * _PER_COLUMN + _OFFSET), -total, every)
+            left = fma(element(columns, 0, j * _PER_COLUMN + _APART), -spread, every - own)
+            others = with_element(others, i, j, fma(element(columns, 0, j * _PER_COLUMN + _MEAN), pull, left))
+            owns = with_element(owns, i, j, own)
+        squares = entry(gram, (i + 1) * (d + 3)) + element(others, i, i)
+        columns = with_element(columns, 0, i * _PER_COLUMN + _SQUARES, squares)
+    return others, owns, columns
 
 
-def held_out_loss(moments: Work, work: Work, gram: Real, own_weight: Real, ridge: Real) -> Real:
-    """The weighted sum of the fold's squared errors, after `set_moments`."""
-    d, lanes, step, space, zero = work.d, work.lanes, work.step, work.space, ridge * 0.0
-    last, undivided = d * (d + 1) // 2, (d + 1) * (d + 2) // 2
+def held_out_loss(space: Real, moments: Several, d: int, own_weight: Real, ridge: Real) -> Real:
+    """The weighted sum of the fold's squared errors, from its `fold_moments`."""
+    others, owns, columns = moments
+    undivided, factor, zero = (
+        matrix(space, 0, d + 1),
+        matrix(space, d + 1, (d + 1) * (d + 2) // 2),
+        ridge * 0.0,
+    )
     lost = where(ridge > 0.0, zero / zero, zero)
-    sync()
-    # LDL' of the other folds' moments, with reciprocals on the diagonal. y's row is then L^-1 X'y over D.
-    for i in range(d + 1):
-        own, pivot = i * (i + 1) // 2, ridge + get_one(moments, _MOMENTS + i, i)
-        for j in range(i):
-            other, value = j * (j + 1) // 2, zero + get_one(moments, _MOMENTS + i, j)
-            for k in range(j):
-                value = fma(get(work, undivided + k, 0), -get(work, other + k, 0), value)
-            divided = value * get(work, other + j, 0)
-            pivot = fma(value, -divided, pivot)
-            set_row(space, (undivided + j) * step, lanes, value)
-            set_row(space, (own + j) * step, lanes, divided)
-        if i < d:
-            squares = entry(gram, (i + 1) * (d + 3)) + get_one(moments, _MOMENTS + i, i)
-            least = where(ridge > 0.0, zero + squares * _LEAST_TRUSTED, zero + squares * _LEAST_PIVOT)
-            set_row(space, (own + i) * step, lanes, where(pivot > least, 1.0 / pivot, lost))
-    # Back-substitution turns it into the coefficients.
-    held = _MOMENTS + d + 1
-    level, loss = zero + get_one(moments, _LEVEL, d), zero + get_one(moments, held + d, d)
-    for done in range(d):
-        i = d - 1 - done
-        coef, products = get(work, last + i, 0), zero - get_one(moments, held + d, i)
-        for j in range(i + 1, d):
-            later = get(work, last + j, 0)
-            coef = fma(get(work, j * (j + 1) // 2 + i, 0), -later, coef)
-            products = fma(later, get_one(moments, held + j, i), products)
-        set_row(space, (last + i) * step, lanes, coef)
-        loss = fma(coef, fma(coef, get_one(moments, held + i, i), products * 2.0), loss)
-        level = fma(coef, -get_one(moments, _LEVEL, i), level)
+    least = where(ridge > 0.0, zero + _LEAST_TRUSTED, zero + _LEAST_PIVOT)
+    for i in steps(d):
+        factor, undivided, taken = eliminated(factor, undivided, i, i, others, i, zero)
+        pivot = ridge + element(others, i, i) - taken
+        is_kept = pivot > least * element(columns, 0, i * _PER_COLUMN + _SQUARES)
+        factor = with_element(factor, i, i, where(is_kept, 1.0 / pivot, lost))
+    factor = substituted(eliminated(factor, undivided, d, d, others, d, zero)[0], d)
+    level, loss = zero + element(columns, 0, d * _PER_COLUMN + _LEVEL), zero + element(owns, d, d)
+    for i in steps(d):
+        coef, products = element(factor, d, i), zero - element(owns, d, i)
+        for j in steps(i):
+            products = fma(element(factor, d, j), element(owns, i, j), products)
+        loss = fma(coef, fma(coef, element(owns, i, i), products * 2.0), loss)
+        level = fma(coef, -element(columns, 0, i * _PER_COLUMN + _LEVEL), level)
     return where(loss < 0.0, 0.0, loss) + level * level * own_weight

@@ -1,9 +1,9 @@
 """M-estimates by reweighted least squares (Holland and Welsch, 1977), after `reweighting.whiten`."""
 
 from ..rules import NONFINITE, NOT_CONVERGED, OK
-from .lanes import Work, choose, entry, lane_max, lane_sum, root
+from .lanes import Work, entry, lane_max, lane_sum
 from .losses import robust_weight
-from .primitives import Mask, Real, fma, where
+from .primitives import Mask, Real, fma, sqrt, where
 from .reweighting import (
     CHANGE,
     CURVATURE,
@@ -72,16 +72,16 @@ def _median(work: Work, n: int, n_obs: Real, largest: Real, guess: Real) -> Real
         if n_above == wanted:
             median = (before + after) * 0.5
         elif abs(n_above - wanted) < 1.0:
-            median = choose(n_above > wanted, after, before)
+            median = where(n_above > wanted, after, before)
         else:
-            low, high = choose(n_above > wanted, after, low), choose(n_above > wanted, high, before)
+            low, high = where(n_above > wanted, after, low), where(n_above > wanted, high, before)
             n_passes += 1
             # Near its median, the count under a size is about in proportion to it. Halving the range in
             # exponents now and then bounds the passes whatever it is.
-            guess = choose(n_passes % 4 == 0, root(low) * root(high), guess * wanted / (n_obs - n_above))
-            guess = choose(guess > low, choose(guess < high, guess, (low + high) * 0.5), low)
-            guess = choose(guess < high, guess, low)
-            median = choose(low < high, median, low)
+            guess = where(n_passes % 4 == 0, sqrt(low) * sqrt(high), guess * wanted / (n_obs - n_above))
+            guess = where(guess > low, where(guess < high, guess, (low + high) * 0.5), low)
+            guess = where(guess < high, guess, low)
+            median = where(low < high, median, low)
     return median
 
 
@@ -112,7 +112,7 @@ def _error_scale(work: Work, n: int, loss: int, unit: Real, n_obs: Real, rank: R
         )
     mean = lane_sum(slopes) / n_obs
     correction = 1.0 + rank / n_obs * (lane_sum(slope_squares) / n_obs / (mean * mean) - 1.0)
-    return correction * root(lane_sum(squares) / (n_obs - rank)) / abs(mean)
+    return correction * sqrt(lane_sum(squares) / (n_obs - rank)) / abs(mean)
 
 
 def _norm(small: Work, run: int, start: int) -> Real:
@@ -120,11 +120,11 @@ def _norm(small: Work, run: int, start: int) -> Real:
     total, squares = small.zero, small.zero
     for k in range(start, small.d):
         total += abs(entry(small.space, run * small.pitch + k))
-    total = choose(total > 0.0, total, small.zero + 1.0)
+    total = where(total > 0.0, total, small.zero + 1.0)
     for k in range(start, small.d):
         value = entry(small.space, run * small.pitch + k) / total
         squares += value * value
-    return root(squares) * total
+    return sqrt(squares) * total
 
 
 def m_estimate(
@@ -157,25 +157,25 @@ def m_estimate(
         add(small, SPARE, THETA, zero + 1.0)
         add(small, THETA, STEP, zero + 1.0)
         largest, rss = _set_residuals(work, n, small)
-        found = _median(work, n, n_obs, largest, choose(n_steps < 0, root(rss / n_obs) * 0.5, median))
+        found = _median(work, n, n_obs, largest, where(n_steps < 0, sqrt(rss / n_obs) * 0.5, median))
         if leaps & (found > median * 2.0**-10):
             clear(small, THETA)
             add(small, THETA, SPARE, zero + 1.0)
             rss = _set_residuals(work, n, small)[1]
         else:
             size, explained = _norm(small, THETA, n * 0), _norm(small, THETA, first_slope)
-            tss, n_steps = choose(n_steps < 0, rss + explained * explained, tss), n_steps + 1
-            median = choose(found * root(n_obs) > size * _ROUNDING + floor, found, zero)
+            tss, n_steps = where(n_steps < 0, rss + explained * explained, tss), n_steps + 1
+            median = where(found * sqrt(n_obs) > size * _ROUNDING + floor, found, zero)
             rounding = explained * _ROUNDING + size * _LEVEL_ROUNDING
             is_done = (median == 0.0) | (
                 (n_steps > 0) & (_norm(small, STEP, n * 0) <= median * tolerance + rounding)
             )
-            status = choose(is_done, zero + OK, choose(n_steps >= most_steps, zero + NOT_CONVERGED, status))
-            status = choose((size + largest) * 0.0 == 0.0, status, zero + NONFINITE)
+            status = where(is_done, zero + OK, where(n_steps >= most_steps, zero + NOT_CONVERGED, status))
+            status = where((size + largest) * 0.0 == 0.0, status, zero + NONFINITE)
             unit = (zero + 1.0) * _NORMAL_MEDIAN / (median * tuning)
         is_due = (n_steps % _STEPS_BETWEEN_LEAPS == 0) & ~leaps
-        leaps, earlier = is_due & (median < earlier * 0.75), choose(is_due, median, earlier)
-    errors = choose(
-        median > 0.0, _error_scale(work, n, loss, unit, n_obs, rank), choose(n_obs > rank, zero, zero / zero)
+        leaps, earlier = is_due & (median < earlier * 0.75), where(is_due, median, earlier)
+    errors = where(
+        median > 0.0, _error_scale(work, n, loss, unit, n_obs, rank), where(n_obs > rank, zero, zero / zero)
     )
     return status, rss, tss, n_steps, median / _NORMAL_MEDIAN, errors
