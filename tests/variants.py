@@ -13,9 +13,10 @@ from cards import SHARED_KIB, covering, rows_like, wide_plans
 
 from gpureg.kernels import cuda, training
 from gpureg.kernels.cuda import labels
+from gpureg.kernels.math import losses
 from gpureg.kernels.predictions import Predictors
 from gpureg.kernels.records import Estimated, Forms, RowGradients, Rule, Sandwich, Solution, Sums, Tests
-from gpureg.kernels.reweighted import Reweighting
+from gpureg.kernels.reweighted import Loss
 from gpureg.kernels.rows import Rows
 from gpureg.kernels.windows import Calendar, Extras, Runs, Window
 
@@ -105,12 +106,10 @@ def limited(d, **options):
     cuda.fold_losses(sums, sums, counts, empty(20), True)
 
 
-def reweight(rows, exposed=False, **options):
-    rule, numbers = _rule(rows, exposed, root=True, **options), empty(rows.n_items)
-    job = Reweighting(
-        0, 100, 1, rule.ridge, empty(2), empty(rows.n_items, dtype=torch.int64), numbers, numbers
-    )
-    cuda.reweight(rows, empty(*rows.y.shape) if exposed else None, job, _solution(rows, rule))
+def reweight(rows, kind=losses.BINOMIAL, full=False, **options):
+    rule, settings = _rule(rows, full, root=True, **options), (1.3, 1e-5) if kind >= losses.HUBER else None
+    offsets = empty(*rows.y.shape) if kind == losses.POISSON else None
+    cuda.reweight(rows, offsets, Loss(kind, 100, True, settings), rule.ridge, _solution(rows, rule), False)
 
 
 def merge(n_owners, count, d, ragged=False):
@@ -345,10 +344,18 @@ VARIANTS = {
     "limited d7": Variant(lambda: limited(7, intercept=False), spilled_bytes=768),
     "limited d12": Variant(lambda: limited(12), may_spill=True),
     "limited d300": Variant(lambda: limited(300)),
-    "reweight d5": Variant(lambda: reweight(dense(10_000, 252, 5))),
-    "reweight d20 groups": Variant(
-        lambda: reweight(groups(10, 9000, 20, weighted=True), True, intercept=False)
+    "logistic d5": Variant(lambda: reweight(dense(10_000, 252, 5))),
+    "Poisson d2 groups": Variant(
+        lambda: reweight(groups(10_000, 80, 2, weighted=True), losses.POISSON, True)
     ),
+    "Huber d4": Variant(lambda: reweight(dense(10_000, 252, 4), losses.HUBER)),
+    "bisquare d8 long": Variant(
+        lambda: reweight(dense(2, 9000, 8, F64, True), losses.BISQUARE, intercept=False)
+    ),
+    "Poisson d20 groups": Variant(
+        lambda: reweight(groups(10, 9000, 20, weighted=True), losses.POISSON, True, intercept=False)
+    ),
+    "Huber d9": Variant(lambda: reweight(dense(10_000, 252, 9), losses.HUBER)),
     "shared d8": Variant(lambda: solve(time_first(10_001, 500, 8)), spilled_bytes=32),
     "shared d3 float64": Variant(lambda: solve(time_first(10_000, 500, 3, F64), root=True)),
     "shared d20": Variant(lambda: solve(time_first(1000, 300, 20)), spilled_bytes=CAPPED),

@@ -24,10 +24,12 @@ from .whitening import column_norms, orthonormal_basis
 _PRIMITIVES = {
     "where": torch.where,
     "sqrt": torch.sqrt,
+    "exp": torch.exp,
+    "log": torch.log,
     "or_nan": lambda known, value: value.where(known, torch.nan),
 }
-# The kernels' rules, for tensors.
-RULES = binder(lambda rule: rule, lambda constant: constant, _PRIMITIVES)(inference)
+for_tensors = binder(lambda rule: rule, lambda constant: constant, _PRIMITIVES)  # the kernels' rules
+RULES = for_tensors(inference)
 # The robust variance of a sum of parameters is mere rounding below this share of its terms' variances.
 LEAST_ROBUST_SHARE = 2.0**-40
 

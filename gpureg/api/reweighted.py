@@ -5,7 +5,7 @@ import torch
 from ..core import checks
 from ..core.arrays import Array
 from ..core.tracing import untraced
-from ..exact.reweighted import Reweighter
+from ..exact.reweighted import OtherLoss
 from ..inputs.spec import Inputs, check_clusters, spec_of
 from ..results.fit import Fit
 from .dispatch import run
@@ -62,7 +62,7 @@ def fit_glm(
             f"exposure applies only to family='poisson', not {family!r}. Pass trials as weights=."
         )
     inputs = Inputs(X, y, weights, groups, offsets, {"ridge": ridge}, clusters=clusters, exposure=exposure)
-    solver = Reweighter(family, min(checks.whole_number("max_iter", max_iter, 1), _MOST_STEPS))
+    solver = OtherLoss(family, min(checks.whole_number("max_iter", max_iter, 1), _MOST_STEPS))
     return run(solver.fit, inputs, spec_of(axis, intercept, nan_policy, min_obs, device, cov))
 
 
@@ -106,6 +106,6 @@ def fit_robust(
     checks.choice("loss", loss, tuple(_TUNINGS))
     checks.choice("cov", cov, (None, "classical"))
     tuning = _TUNINGS[loss] if tuning is None else checks.number("tuning", tuning)
-    solver = Reweighter(loss, min(checks.whole_number("max_iter", max_iter, 1), _MOST_STEPS), tuning)
+    solver = OtherLoss(loss, min(checks.whole_number("max_iter", max_iter, 1), _MOST_STEPS), tuning)
     inputs = Inputs(X, y, weights, groups, offsets, {"ridge": ridge})
     return run(solver.fit, inputs, spec_of(axis, intercept, nan_policy, min_obs, device, cov))

@@ -1,8 +1,10 @@
 """The rules with loops and branches, compiled with Numba's vectors as their rows."""
 
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
-from ..math import active_set, binder, limits, pivoting, reweighted, ridge_path
+from ..math import active_set, binder, limits, pivoting, ridge_path
 from ..math.lanes import Work
 from . import elementary, simd
 from .launch import inline
@@ -76,10 +78,14 @@ _PRIMITIVES = {
     **{"row": simd.load, "row_part": simd.load_part, "set_row": _set_row, "entry": _entry, "whole": int},
     **{"set_entry": _set_entry, "lane_sum": simd.total, "lane_max": simd.largest, "sync": keep_loops},
     **{"matrix": _matrix, "element": element, "with_element": _with_element, "steps": range},
+    **{"any_lane": simd.any_lane},
 }
-ACTIVE_SET, LIMITS, REWEIGHTED, RIDGE_PATH = map(
-    binder(inline, lambda value: value, _PRIMITIVES), (active_set, limits, reweighted, ridge_path)
-)
-PIVOTING = binder(
-    inline, lambda value: value, _PRIMITIVES | {"entry": _lane_entry, "any_lane": simd.any_lane}
-)(pivoting)
+
+
+def bound(**own: Any) -> Callable[[ModuleType], Any]:
+    """A `binder` with its `own` primitives besides."""
+    return binder(inline, lambda value: value, _PRIMITIVES | own)
+
+
+ACTIVE_SET, LIMITS, RIDGE_PATH = map(bound(), (active_set, limits, ridge_path))
+PIVOTING = bound(entry=_lane_entry)(pivoting)

@@ -1,10 +1,11 @@
 """Compiling Numba kernels, and spreading their items over threads."""
 
 import contextlib
+import gc
 import itertools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent import futures
 from functools import cache
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from .disk_cache import DiskCache
+from .helpers import HelperCompiler
 
 # Kernels allocate nothing and take addresses, so they need no reference counts.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
@@ -23,6 +25,18 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _SMALLEST_TASK = 400_000
 _TASKS_PER_THREAD = 8
 _KEPT_VALUES = 1 << 19
+
+
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """Numba makes so many objects that the collector would walk through all of torch's again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Kernel:
@@ -43,9 +57,9 @@ class Kernel:
         entry = self._entries.get(key)
         if entry is None:
             types = tuple(map(numba.typeof, arguments))
-            entry = self._entries[key] = (
-                self.dispatcher if np.ndarray in key else self.dispatcher.compile(types)
-            )
+            with _without_collector():
+                compiled = self.dispatcher.compile(types)
+            entry = self._entries[key] = self.dispatcher if np.ndarray in key else compiled
         return entry
 
     def __call__(self, *arguments: Any) -> Any:
@@ -57,7 +71,9 @@ kernel = Kernel
 
 def inline(function: Callable[..., Any]) -> Any:
     """Compile a helper into the kernels that call it."""
-    return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+    return numba.njit(forceinline=True, no_cpython_wrapper=True, pipeline_class=HelperCompiler, **_OPTIONS)(
+        function
+    )
 
 
 def address(tensor: Tensor | None) -> int:

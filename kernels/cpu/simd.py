@@ -6,7 +6,7 @@ processor's own. Arithmetic is strict IEEE, so a lane's result never depends on 
 
 Vectors take `+ - * /`, `abs`, `-` and comparisons, with each other or with scalars. Comparisons
 give masks, which take `& | ~`. An argument called `like` only lends its type. `where`, `fma`, `sqrt`,
-`load`, `store` and `width_of` also take scalars alone.
+`load`, `store`, `width_of` and `any_lane` also take scalars alone.
 """
 
 import operator
@@ -437,6 +437,8 @@ def lane_bits(_: Any, mask: Any) -> Any:
 
 @intrinsic
 def any_lane(_: Any, mask: Any) -> Any:
+    if not isinstance(mask, VectorType):
+        return _emits(types.boolean(mask), lambda e: e.scalar(0, types.boolean))
     bits = ir.IntType(mask.width)
     return _emits(
         types.boolean(mask),

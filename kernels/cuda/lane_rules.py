@@ -1,10 +1,14 @@
 """The rules with loops and branches, compiled with a GPU's threads as their lanes."""
 
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
 import triton
 import triton.language as tl
 
-from ..math import active_set, binder, limits, pivoting, reweighted, ridge_path
-from ..math.lanes import Work
+from ..math import active_set, binder, limits, pivoting, ridge_path
+from ..math.lanes import Item, Work
 from . import rules
 from .access import load
 from .matrices import MEMORY, REGISTERS
@@ -54,7 +58,13 @@ def _lane_max(value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _any_lane(mask: tl.tensor) -> tl.tensor:
-    return tl.max(mask.to(tl.int32)) > 0
+    return tl.max(mask.to(tl.int32)) > 0 if len(mask.shape) else mask
+
+
+@triton.jit
+def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """Fused also where the launch fuses nothing."""
+    return tl.fma(a, b, c)
 
 
 @triton.jit
@@ -75,15 +85,22 @@ def work_at(space: tl.tensor, d: tl.tensor, pitch: tl.tensor, LANES: tl.constexp
 _PRIMITIVES = {
     **{
         name: getattr(rules.RANK, name)
-        for name in ("where", "abs", "sqrt", "exp", "log", "fma", "tl", "Real", "Mask")
+        for name in ("where", "abs", "sqrt", "exp", "log", "tl", "Real", "Mask")
     },
     **{"row": _row, "row_part": _row_part, "set_row": _set_row, "entry": _entry, "set_entry": _set_entry},
     **{"lane_sum": _lane_sum, "lane_max": _lane_max, "whole": _whole, "sync": _sync, "Work": Work},
-    **{"any_lane": _any_lane, "Matrix": tl.tuple, "Several": tl.tuple},
+    **{"any_lane": _any_lane, "fma": _fma, "Matrix": tl.tuple, "Several": tl.tuple, "Item": Item},
 }
-_in_memory, _in_registers = (
-    binder(triton.jit, tl.constexpr, _PRIMITIVES | own) for own in (MEMORY, REGISTERS | {"entry": _own_entry})
-)
 
-ACTIVE_SET, LIMITS, REWEIGHTED, RIDGE_PATH = map(_in_memory, (active_set, limits, reweighted, ridge_path))
-PIVOTING, NARROW_RIDGE_PATH = map(_in_registers, (pivoting, ridge_path))
+
+def in_memory(**own: Any) -> Callable[[ModuleType], Any]:
+    """A `binder` for matrices in memory, with its `own` primitives besides."""
+    return binder(triton.jit, tl.constexpr, _PRIMITIVES | MEMORY | own)
+
+
+def in_registers(**own: Any) -> Callable[[ModuleType], Any]:
+    return binder(triton.jit, tl.constexpr, _PRIMITIVES | REGISTERS | {"entry": _own_entry} | own)
+
+
+ACTIVE_SET, LIMITS, RIDGE_PATH = map(in_memory(), (active_set, limits, ridge_path))
+PIVOTING, NARROW_RIDGE_PATH = map(in_registers(), (pivoting, ridge_path))

@@ -30,6 +30,11 @@ def lane_min(value: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def lane_max(value: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    return -lane_min(-value, LANES)
+
+
+@triton.jit
 def stacked(values: tl.tuple) -> tl.tensor:
     """Up to 16 1-D tensors, a power of two of them, as the columns of a tile. Each stays in its thread."""
     parts = values

@@ -37,6 +37,11 @@ def with_register(
     return tuple(elements)
 
 
+@_while_compiling
+def length_of(item: Any, values: tl.tuple, _semantic: Any = None) -> Any:
+    return len(values) if _IS_INTERPRETED else tl.constexpr(len(values))
+
+
 @triton.jit
 def _memory(space: tl.tuple, start: tl.tensor, count: tl.tensor) -> tl.tuple:
     return space[0] + start * space[1], space[1]
@@ -49,7 +54,11 @@ def _load(matrix: tl.tuple, i: tl.tensor, j: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _store(matrix: tl.tuple, i: tl.tensor, j: tl.tensor, value: tl.tensor) -> tl.tuple:
+    if len(value.shape) == 0:  # one thread stores a scalar for all
+        tl.debug_barrier()
     tl.store(matrix[0] + (i * (i + 1) // 2 + j) * matrix[1], value)
+    if len(value.shape) == 0:
+        tl.debug_barrier()
     return matrix
 
 

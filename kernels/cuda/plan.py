@@ -18,6 +18,7 @@ _FLOAT64_TENSOR_CORES = (80, 90)  # elsewhere a product holds both operands whol
 _LONGEST_PRODUCT = 4096  # rows in one matrix product
 _SHARED_FEATURES = range(3, 257)
 _LEAST_SHARED_WORK = 1 << 16  # targets times squared features; less leaves most of a GPU idle
+_MOST_STEP_LANES = 8 * WARP  # which still leaves each thread all its registers
 _BUSY_WARPS = 16  # on each processor, to hide the latency of memory
 
 
@@ -68,7 +69,7 @@ def _clamp(n: int, least: int, most: int) -> int:
 
 
 class Narrow(NamedTuple):
-    n_programs: int  # of one warp
+    n_programs: int  # of one warp, or of one item
     lanes: int  # threads for each item
     unroll: int  # rows that each thread has in flight
 
@@ -90,6 +91,21 @@ def narrow(shape: Shape, gpu: Gpu) -> Narrow:
     row_bytes = (d + 1) * shape.itemsize
     unroll = 8 if row_bytes <= 12 else 4 if row_bytes <= 36 else 2
     return Narrow(ceil_div(shape.n_items * lanes, WARP), lanes, unroll)
+
+
+def narrow_steps(shape: Shape, gpu: Gpu) -> Narrow:
+    """For reweighting. A processor's items should stay in its cache from pass to pass, and a long one cannot
+    be cut, so it may get several warps."""
+    lanes = 1 if shape.typical <= 16 else max(2 if shape.time_first else 4, power_above(shape.typical // 32))
+    lanes = min(WARP, max(lanes, power_above(ceil_div(shape.longest, LONGEST_SUM))))
+    to_fill = power_above(resident_warps(gpu) * WARP // max(shape.n_items, 1))
+    lanes = max(lanes, min(to_fill, power_above(shape.longest // 8), _MOST_STEP_LANES))
+    turns = 4 if (shape.n_features + 1) * shape.itemsize <= 24 and shape.n_features <= 5 else 2
+    return Narrow(ceil_div(shape.n_items * lanes, max(lanes, WARP)), lanes, turns)
+
+
+def wide_step_lanes(shape: Shape) -> int:
+    return _clamp(power_above(shape.typical // 32), WARP, _MOST_STEP_LANES)
 
 
 def is_roomy(gpu: Gpu) -> bool:

@@ -22,6 +22,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..rows import Rows
+from . import access
 from .plan import vector_of
 
 INFINITY = tl.constexpr(math.inf)
@@ -128,24 +129,37 @@ def locate(reader: Reader, item: tl.tensor, live: tl.tensor) -> Span:
 
 
 @triton.jit
-def row_at(reader: Reader, position: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def _load(
+    place: tl.tensor, mask: tl.tensor, ALONE: tl.constexpr, EVICT: tl.constexpr = _NO_HINT
+) -> tl.tensor:
+    """Zero outside `mask`. A load that goes ALONE is one of `access`."""
+    return access.load(place, mask) if ALONE else tl.load(place, mask=mask, other=0, eviction_policy=EVICT)
+
+
+@triton.jit
+def row_at(reader: Reader, position: tl.tensor, mask: tl.tensor, ALONE: tl.constexpr = False) -> tl.tensor:
     """The int64 row of each position, shaped like `mask`."""
     row = tl.broadcast(position.to(tl.int64), mask)[0]
     if reader.row_index is not None:
-        row = tl.load(reader.row_index + row, mask=mask, other=0)
+        row = _load(reader.row_index + row, mask, ALONE)
     return row
 
 
 @triton.jit
 def fetch_target(
-    reader: Reader, span: Span, row: tl.tensor, mask: tl.tensor, EVICT: tl.constexpr = _NO_HINT
+    reader: Reader,
+    span: Span,
+    row: tl.tensor,
+    mask: tl.tensor,
+    EVICT: tl.constexpr = _NO_HINT,
+    ALONE: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor]:
     """y, zero outside `mask`, and the weight, which is a float32 one if there are no weights."""
-    y = tl.load(reader.y + (span.y + row * reader.y_row), mask=mask, other=0.0, eviction_policy=EVICT)
+    y = _load(reader.y + (span.y + row * reader.y_row), mask, ALONE, EVICT)
     if reader.weights is None:
         weight = tl.full(y.shape, 1.0, tl.float32)
     else:
-        weight = tl.load(reader.weights + (span.weights + row * reader.weight_row), mask=mask, other=0.0)
+        weight = _load(reader.weights + (span.weights + row * reader.weight_row), mask, ALONE)
     return y, weight
 
 
@@ -168,7 +182,13 @@ def fetch_tile(
 
 @triton.jit
 def fetch_run(
-    reader: Reader, span: Span, row: tl.tensor, mask: tl.tensor, column: tl.tensor, V: tl.constexpr
+    reader: Reader,
+    span: Span,
+    row: tl.tensor,
+    mask: tl.tensor,
+    column: tl.tensor,
+    V: tl.constexpr,
+    ALONE: tl.constexpr = False,
 ) -> tuple:
     """V columns of x from `column`, in one load: each shaped like `mask`, and zero outside it.
 
@@ -177,10 +197,10 @@ def fetch_run(
     first = reader.x + (span.x + row * _aligned(reader, reader.x_row))
     values: tl.tuple = ()
     if V == 1:
-        values += (tl.load(first + tl.cast(reader.x_column, tl.int64) * column, mask=mask, other=0.0),)
+        values += (_load(first + tl.cast(reader.x_column, tl.int64) * column, mask, ALONE),)
     else:
         places = tl.expand_dims(first + column, -1) + tl.arange(0, V)
-        run = tl.load(places, mask=_along_columns(mask), other=0.0)
+        run = _load(places, _along_columns(mask), ALONE)
         if V == 2:
             values += tl.split(run)
         else:
@@ -192,11 +212,13 @@ def fetch_run(
 
 
 @triton.jit
-def fetch_columns(reader: Reader, span: Span, row: tl.tensor, mask: tl.tensor, D: tl.constexpr) -> tuple:
+def fetch_columns(
+    reader: Reader, span: Span, row: tl.tensor, mask: tl.tensor, D: tl.constexpr, ALONE: tl.constexpr = False
+) -> tuple:
     """A tuple of x's D columns, each shaped like `mask` and zero outside it."""
     values: tl.tuple = ()
     for j in tl.static_range(0, D, reader.vector):
-        values += fetch_run(reader, span, row, mask, j, reader.vector)
+        values += fetch_run(reader, span, row, mask, j, reader.vector, ALONE)
     return values
 
 
@@ -244,13 +266,20 @@ def judge(
 
 
 @triton.jit
-def read_columns(reader: Reader, span: Span, position: tl.tensor, mask: tl.tensor, D: tl.constexpr) -> tuple:
+def read_columns(
+    reader: Reader,
+    span: Span,
+    position: tl.tensor,
+    mask: tl.tensor,
+    D: tl.constexpr,
+    ALONE: tl.constexpr = False,
+) -> tuple:
     """The narrow form: `values`, a tuple of x's D columns and then y; `weight`; `used`; `poison`."""
-    row = row_at(reader, position, mask)
-    y, weight = fetch_target(reader, span, row, mask)
+    row = row_at(reader, position, mask, ALONE)
+    y, weight = fetch_target(reader, span, row, mask, ALONE=ALONE)
     values: tl.tuple = (y,)
     if D > 0:
-        values = fetch_columns(reader, span, row, mask, D) + values
+        values = fetch_columns(reader, span, row, mask, D, ALONE) + values
     gap, infinite = column_flaws(values)
     used, poison = _judge_weight(reader, gap, infinite, weight, mask)
     return values, weight, used, poison

@@ -37,3 +37,22 @@ class Work(NamedTuple):
     d: Any
     pitch: Any  # a multiple of `step`
     zero: Any  # a float64 scalar
+
+
+class Item(NamedTuple):
+    """What `reweighted` steps on: one item, or in a GPU's registers a few."""
+
+    length: Any  # its rows, with those of a ridge; of a few items, the most
+    tile_rows: Any
+    zero: Any  # float64, for each item
+    blank: Any  # a row of zeros
+    is_live: Any  # whether least squares solved it
+    first_slope: Any  # 1 with an intercept
+    ridge: Any
+    basis: Any  # a source for `entry`: the root of the least-squares fit
+    # The rest is for `reweighting` and its like alone.
+    n_rows: Any
+    scales: Any  # as in `prepared_row`
+    source: Any  # the back end's own
+    work: Any = None  # for the rows
+    small: Any = None  # for the equations

@@ -1,150 +1,210 @@
-"""Logistic and Poisson fits by Newton's method (Nelder and Wedderburn, 1972), after `reweighting.whiten`.
+"""Logistic and Poisson fits by Newton's method (Nelder and Wedderburn, 1972).
 
 A step that raises the loss is halved. Once a step gains next to nothing, the fit is done if no row's linear
-predictor moves. If some still does, step after step, the loss has no least value: the rows are separated.
+predictor moves. If rows that are fitted perfectly still do, step after step, the loss seems to have no least
+value. But a row far out looks the same, and so does one that takes the curvature in some direction with it.
+Such a status has INEXACT added, and the caller looks at the other rows.
 """
 
-from ..rules import NONFINITE, NOT_CONVERGED, OK, SEPARATED
-from .lanes import Work, entry, lane_max, lane_sum, set_entry
-from .losses import BINOMIAL, least_loss, likelihood
-from .primitives import Mask, Real, exp, fma, log, where
+from ..rules import INEXACT, NONFINITE, NOT_CONVERGED, OK, SEPARATED
+from .lanes import Item, Matrix, any_lane, element, entry, matrix, steps, with_element
+from .losses import BINOMIAL, LEAST_PIVOT, is_settled, least_loss, likelihood
+from .primitives import Mask, Real, Several, exp, fma, log, where
 from .reweighting import (
-    CHANGE,
-    CURVATURE,
-    LINEAR,
-    SLOPE,
-    STEP,
-    TARGET,
-    THETA,
-    WEIGHT,
-    add,
-    clear,
     combined,
-    set_step,
-    zeros,
+    end_tile,
+    largest_of,
+    n_turns,
+    no_equations,
+    row_of,
+    solved,
+    tile_at,
+    total_of,
+    with_row,
 )
-from .working import get, put
+from .systems import added, chosen, squared_norm, zeroed
 
 _LEAST_GAIN = 2.0**-27  # for rows of weight 1
 _LEAST_MOVE = 2.0**-7
+_FAR_OUT = 2.0**8  # a linear predictor beyond which moves count as shares of it
 _STRIKES = 3  # steps running that gain nothing and yet move
 _LOSS_ROUNDING = 2.0**-44
-_LIGHTEST = 2.0**-30  # of the mean weight: that of a row which is still heard before a strike
+_WEAK_PIVOT = 2.0**-26  # under which a basis of the rows that matter would give more digits
+_LEAST_SHARE = 2.0**-100
 
 
-def _survey(work: Work, n: int, family: int) -> tuple[Real, Real, Real, Real, Real, Real, Mask]:
-    """The mean and least weights; the weighted sums of y, of what the mean is a share of, and of 1 - y; the
-    least loss; and whether every y and offset is one that the family can have."""
-    count = zeros(work)
-    weights, events, exposed, misses, least, flaws = count, count, count, count, count, count
-    lightest = count - 1.0 / work.zero  # negated
-    for first in range(0, n, work.step):
-        y, weight, offset = get(work, TARGET, first), get(work, WEIGHT, first), get(work, LINEAR, first)
-        weight = where(weight > 0.0, weight, 0.0)
-        count, weights, events = (
-            count + where(weight > 0.0, 1.0, 0.0),
-            weights + weight,
-            fma(weight, y, events),
-        )
-        lightest = where((weight > 0.0) & (-weight > lightest), -weight, lightest)
-        misses = fma(weight, 1.0 - y, misses)
-        flaws += where((y < 0.0) | ((y > 1.0) & (family == BINOMIAL)), 1.0, offset * 0.0)
-        if family != BINOMIAL:
-            exposed = fma(weight, exp(offset), exposed)
-        if lane_max(abs(y * (1.0 - y)) + where(family == BINOMIAL, y * 0.0, y)) > 0.0:
-            least = fma(weight, least_loss(family, y), least)
-    mean = lane_sum(weights) / lane_sum(count)
+def _survey(item: Item, family: int) -> Several:
+    """The mean and least weights; the weighted sums of y, of what the mean is a share of, of 1 - y and of y
+    times the offset; the least loss; and whether every y and offset is one that the family can have."""
+    count = item.blank
+    weights, events, exposed, misses, pulled, least, flaws = count, count, count, count, count, count, count
+    lightest = count - 1.0 / item.zero  # negated
+    for start in range(0, item.length, item.tile_rows):
+        tile = tile_at(item, start, start == start)
+        for turn in steps(n_turns(item, tile)):
+            y, weight, offset, _ = row_of(item, tile, turn)
+            weight = where(weight > 0.0, weight, 0.0)
+            count, weights = count + where(weight > 0.0, 1.0, 0.0), weights + weight
+            events, misses = fma(weight, y, events), fma(weight, 1.0 - y, misses)
+            lightest = where((weight > 0.0) & (-weight > lightest), -weight, lightest)
+            flaws += where((y < 0.0) | ((y > 1.0) & (family == BINOMIAL)), 1.0, offset * 0.0)
+            if family != BINOMIAL:
+                exposed, pulled = fma(weight, exp(offset), exposed), fma(weight * y, offset, pulled)
+            if any_lane((y != 0.0) & ((y != 1.0) | (family != BINOMIAL))):
+                least = fma(weight, least_loss(family, y), least)
+    weight = total_of(item, weights)
     return (
-        mean,
-        -lane_max(lightest),
-        lane_sum(events),
-        lane_sum(exposed),
-        lane_sum(misses),
-        lane_sum(least),
-        lane_sum(flaws) == 0.0,
+        (weight, weight / total_of(item, count), -largest_of(item, lightest)),
+        (total_of(item, events), total_of(item, exposed), total_of(item, misses), total_of(item, pulled)),
+        total_of(item, least),
+        total_of(item, flaws) == 0.0,
     )
 
 
-def _evaluate(work: Work, n: int, family: int, share: Real) -> tuple[Real, Real]:
-    """Set the slopes and curvatures after a `share` of CHANGE. Returns the loss, and the penalty."""
-    losses = zeros(work)
-    penalties = losses
-    for first in range(0, n, work.step):
-        weight, eta = get(work, WEIGHT, first), fma(get(work, CHANGE, first), share, get(work, LINEAR, first))
-        loss, slope, curvature = likelihood(family, get(work, TARGET, first), where(weight > 0.0, eta, 0.0))
-        put(work, SLOPE, first, weight * where(weight > 0.0, slope, eta))
-        put(work, CURVATURE, first, where(weight > 0.0, weight * curvature, -weight))
-        losses += where(weight > 0.0, weight * loss, 0.0)
-        penalties -= where(weight < 0.0, weight * eta * eta, 0.0)
-    return lane_sum(losses), lane_sum(penalties) * 0.5
+def _evaluate(item: Item, family: int, theta: Matrix) -> Several:
+    """The loss, the penalty, and the equations of a step."""
+    losses, penalties, equations = item.blank, item.blank, no_equations(item)
+    for start in range(0, item.length, item.tile_rows):
+        tile = tile_at(item, start, start != start)
+        for turn in steps(n_turns(item, tile)):
+            y, weight, offset, x = row_of(item, tile, turn)
+            eta, is_row = combined(item, x, theta) + offset, weight > 0.0
+            loss, slope, curvature = likelihood(family, y, where(is_row, eta, 0.0))
+            slope, curvature = weight * where(is_row, slope, eta), weight * where(is_row, curvature, -1.0)
+            equations = with_row(item, equations, x, slope, curvature)
+            losses, penalties = (
+                fma(weight, where(is_row, loss, 0.0), losses),
+                fma(where(is_row, 0.0, slope), eta, penalties),
+            )
+        end_tile(item, tile)
+    return total_of(item, losses), total_of(item, penalties) * -0.5, equations
 
 
-def _aim(work: Work, n: int, small: Work, share: Real) -> Real:
-    """Take a `share` of CHANGE for good, and set the next from STEP. Returns its largest size in a row."""
-    largest = zeros(work)
-    for first in range(0, n, work.step):
-        put(work, LINEAR, first, fma(get(work, CHANGE, first), share, get(work, LINEAR, first)))
-        change = combined(work, first, small, STEP)
-        put(work, CHANGE, first, change)
-        largest = where((abs(change) > largest) & (get(work, WEIGHT, first) > 0.0), abs(change), largest)
-    return lane_max(largest)
+def _moves(item: Item, family: int, theta: Matrix, step: Matrix, rate: Real) -> tuple[Real, Real]:
+    """The most that the step moves any row's linear predictor, and any that is not settled."""
+    every, unsettled = item.blank, item.blank
+    for start in range(0, item.length, item.tile_rows):
+        tile = tile_at(item, start, start != start)
+        for turn in steps(n_turns(item, tile)):
+            y, weight, offset, x = row_of(item, tile, turn)
+            eta = combined(item, x, theta) + offset
+            move = abs(combined(item, x, step)) / (abs(eta) * (1.0 / _FAR_OUT) + 1.0)
+            every = where((weight > 0.0) & (move > every), move, every)
+            counts = (weight > 0.0) & ~is_settled(family, y, likelihood(family, y, eta)[1], rate)
+            unsettled = where(counts & (move > unsettled), move, unsettled)
+    return largest_of(item, every), largest_of(item, unsettled)
+
+
+def _guess(
+    item: Item, step: Matrix, params: Real, p: int, family: int, weight: Real, mean: Real, intercept: Mask
+) -> Matrix:
+    """From the null model to the answer, if the features were normal (Haggstrom, 1983).
+
+    `params` are those of least squares, and `mean` is y's. Without an intercept there is no guess.
+    """
+    step, explained = zeroed(step, p, item.zero), item.zero
+    for k in steps(p - 1, 0, -1):
+        value, own = entry(params, k), entry(item.basis, k * p + k)
+        for j in steps(k + 1, p):
+            value -= entry(item.basis, j * p + k) * element(step, 0, j)
+        value = where(intercept & (own != 0.0), value / own, 0.0)
+        step, explained = with_element(step, 0, k, value), fma(value, value, explained)
+    chance = where(family == BINOMIAL, mean, 0.0)
+    variance = mean * (1.0 - chance)
+    r2 = explained / weight / variance
+    within = variance * where(family == BINOMIAL, where(r2 < 0.75, 1.0 - r2, 0.25), 1.0)
+    for k in steps(p):
+        value = element(step, 0, k) if k > 0 else (chance - 0.5) * r2 / entry(item.basis, 0)
+        step = with_element(step, 0, k, where(explained > 0.0, value / within, 0.0))
+    return step
 
 
 def newton(
-    work: Work,
-    n: int,
-    small: Work,
-    basis: Real,
+    item: Item,
+    space: Real,
+    params: Real,
+    p: int,
     family: int,
-    intercept: Mask,
-    has_ridge: Mask,
     has_root: Mask,
     most_steps: int,
-) -> tuple[Real, Real, Real, int]:
-    """Leave the answer in THETA. Returns the status, the deviance, that of the null model, and the steps.
+    is_rebased: Mask,
+) -> Several:
+    """The answer, whitened; the factor; the status; the deviance; the null model's; the steps; and the mean
+    of the rarer outcome.
 
-    If it `has_root`, the last step is one that `finishes`, at the answer.
+    If it `has_root`, the last factor is at the answer. If it `is_rebased`, the basis leaves some rows out.
     """
-    zero, n_steps = work.zero, most_steps * 0
-    unit, lightest, events, exposed, misses, least, is_valid = _survey(work, n, family)
-    rarer = where((family == BINOMIAL) & (misses < events), misses, events)
-    least_gain = where((rarer > 0.0) & (rarer < unit), rarer, unit) * _LEAST_GAIN
-    # Heavy rows may be separated among themselves, and held back only by light ones.
-    strike_gain = where(lightest > unit * _LIGHTEST, lightest, unit * _LIGHTEST) * _LEAST_GAIN
-    strike_gain = where(strike_gain < least_gain, strike_gain, least_gain)
+    zero, intercept, has_ridge = item.zero, item.zero + item.first_slope > 0.0, item.ridge > 0.0
+    theta, step, trial, found = (
+        matrix(space, 0, p),
+        matrix(space, p, p),
+        matrix(space, 2 * p, p),
+        matrix(space, 3 * p, p),
+    )
+    weights, sums, least, is_valid = _survey(item, family)
+    weight, unit, lightest = weights
+    events, exposed, misses, pulled = sums
+    rarer = where((misses < events) & (family == BINOMIAL), misses, events)
+    rate, exposed = where(rarer > 0.0, rarer / weight, 1.0), where(family == BINOMIAL, weight, exposed)
     slack = (abs(least) + abs(misses) + events) * _LOSS_ROUNDING
+    least_gain = where((rarer > 0.0) & (rarer < unit), rarer, unit) * _LEAST_GAIN + slack * _LOSS_ROUNDING
     status = where(
         is_valid, where(intercept & (rarer <= 0.0), zero + SEPARATED, zero - 1.0), zero + NONFINITE
     )
-    clear(small, THETA)
-    clear(small, STEP)
-    if intercept & (status < 0.0):  # the null model
-        level = lane_max(log(zeros(small) + events / where(family == BINOMIAL, misses, exposed)))
-        set_entry(small.space, STEP * small.pitch, level / entry(basis, 0))
-    _aim(work, n, small, zero)
-    share, strikes, loss, null, last = zero + 1.0, n_steps, zero, zero, 1.0 / zero
-    is_last = n_steps < 0
-    while status < 0.0:
-        loss, penalty = _evaluate(work, n, family, share)
-        if ~(loss + penalty <= last + slack + abs(last) * _LOSS_ROUNDING) & (share > 0.0) & (n_steps > 0):
-            share = where(share > 2.0**-100, share * 0.5, zero)
-        else:
-            add(small, THETA, STEP, share)
-            null, last = where(n_steps == 0, loss, null), loss + penalty
-            is_spent = n_steps >= most_steps
-            gain, is_lost = set_step(work, n, small, basis, has_root & (is_last | is_spent))
-            if is_last | is_spent:
-                status = where(is_last & ~(has_ridge & is_lost), zero + OK, zero + NOT_CONVERGED)
-            else:
-                is_still, is_flat = (
-                    _aim(work, n, small, share) < _LEAST_MOVE,
-                    gain < least_gain + slack * _LOSS_ROUNDING,
-                )
-                strikes = strikes + 1 if gain < strike_gain + slack * _LOSS_ROUNDING else strikes * 0
-                share, n_steps, is_last = zero + 1.0, n_steps + 1, is_flat & is_still
-                if ~has_ridge & (is_lost | (~is_last & (strikes >= _STRIKES))):
-                    status = zero + SEPARATED
-                elif is_last & ~has_root & ~has_ridge:
-                    add(small, THETA, STEP, share)
-                    status, loss = zero + OK, loss - gain * 0.5
-    return status, where(loss > least, (loss - least) * 2.0, zero), (null - least) * 2.0, n_steps
+    status = where(item.is_live, status, zero + NONFINITE)
+
+    level = log(item.blank + events / where(family == BINOMIAL, misses, exposed))
+    level = where(intercept & (status < 0.0), level, 0.0)
+    null = largest_of(item, likelihood(family, item.blank + events / exposed, level)[0]) * exposed - pulled
+    theta = zeroed(theta, p, zero)
+    if p > 0:
+        theta = with_element(
+            theta, 0, 0, where(intercept, largest_of(item, level) / entry(item.basis, 0), 0.0)
+        )
+    step = _guess(item, step, params, p, family, weight, events / weight, intercept)
+    share, strikes, n_steps, loss, last = zero + 1.0, zero, zero, zero, null
+    factor, is_last = no_equations(item), zero != 0.0
+    while any_lane(status < 0.0):
+        is_going = status < 0.0
+        trial = added(trial, theta, step, where(is_going, share, 0.0), p)
+        own_loss, penalty, equations = _evaluate(item, family, trial)
+        is_spent = (n_steps >= most_steps) | ((share == 0.0) & (n_steps > 0.0))
+        found, gain, weakest, factor = solved(item, equations, found, has_root & (is_last | is_spent))
+        is_taken = is_going & (
+            (own_loss + penalty <= last + slack + abs(last) * _LOSS_ROUNDING) | (share == 0.0)
+        )
+        theta, step = chosen(theta, is_taken, trial, p), chosen(step, is_taken, found, p)
+        share = where(is_taken, 1.0, where((share > _LEAST_SHARE) & (n_steps > 0.0), share * 0.5, 0.0))
+        loss, last = where(is_taken, own_loss, loss), where(is_taken, own_loss + penalty, last)
+
+        # The rows of the basis have leverages of at most 1, which bounds their moves.
+        goes_on = is_taken & ~is_last & ~is_spent
+        is_flat = goes_on & (gain < least_gain)
+        is_short = squared_norm(step, p, zero) < lightest * (_LEAST_MOVE * _LEAST_MOVE)
+        move, unsettled = zero, zero
+        if any_lane(is_flat & (is_rebased | ~is_short)):
+            move, unsettled = _moves(item, family, theta, step, rate)
+        is_still = is_flat & (move < _LEAST_MOVE)
+        is_strike = is_flat & ~is_still & ~is_short & ~has_ridge & (unsettled < _LEAST_MOVE)
+        strikes = where(is_strike, strikes + 1.0, where(is_taken, 0.0, strikes))
+        skips_last = is_still & ~has_root & ~has_ridge  # the loss after it is known well enough
+        theta = added(theta, theta, step, where(skips_last, zero + 1.0, zero), p)
+        loss, n_steps = where(skips_last, loss - gain * 0.5, loss), where(goes_on, n_steps + 1.0, n_steps)
+
+        ending = where((weakest < _WEAK_PIVOT) & ~is_rebased, zero + (OK + INEXACT), zero + OK)
+        lost = where(has_ridge, zero + (NOT_CONVERGED + INEXACT), zero + (SEPARATED + INEXACT))
+        status = where(is_taken & is_spent, zero + NOT_CONVERGED, status)
+        status = where((is_taken & is_last) | skips_last, where(weakest > LEAST_PIVOT, ending, lost), status)
+        status = where(is_taken & (strikes >= _STRIKES), lost, status)
+        # Under the loss of one coin toss, every row is on its own side.
+        is_parted = (least == 0.0) & (family == BINOMIAL) & ~has_ridge & (own_loss < lightest * 0.6875)
+        status, is_last = where(is_going & is_parted, zero + SEPARATED, status), is_last | is_still
+    return (
+        theta,
+        factor,
+        status,
+        where(loss > least, (loss - least) * 2.0, zero),
+        (null - least) * 2.0,
+        n_steps,
+        rate,
+    )

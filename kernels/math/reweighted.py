@@ -1,69 +1,53 @@
-"""One item's fit under any loss of `losses`, from its least-squares fit."""
+"""Items' fits under any loss of `losses`, from their least-squares fits."""
 
-from ..rules import NOT_CONVERGED, OK
-from .lanes import Work, entry, set_entry
-from .losses import HUBER
+from ..rules import INEXACT, NOT_CONVERGED, OK
+from .lanes import Item, element, entry, matrix, steps, with_element
 from .newton import newton
-from .primitives import Real, sqrt, where
-from .reweighting import n_equation_runs, set_params, set_root, whiten
+from .primitives import Mask, Real, Several, sqrt, where
+from .reweighting import set_root
 from .robust import m_estimate
 
-__all__ = ["n_equation_runs", "refit"]
+N_VECTORS = 4  # in `space`
 
 
 def refit(
-    work: Work,
-    small: Work,
-    n_rows: int,
-    first_slope: int,
+    item: Item,
+    space: Real,
+    p: int,
     params: Real,
-    basis: Real,
-    status: Real,
-    n_obs: Real,
-    rank: Real,
-    ridge: Real,
+    fitted: Several,
     loss: int,
     most_steps: int,
-    has_root: int,
+    has_root: Mask,
+    is_rebased: Mask,
     settings: Real,
-) -> tuple[Real, Real, Real, int, Real, Real]:
-    """`work` is as `whiten` takes it. `params` and `basis`, the root, are overwritten.
+) -> Several:
+    """The parameters; and the status, the root of the deviance or rss, r2, and `Steps`.
 
-    Returns the status, the root of the deviance or rss, r2, the steps, the scale and the errors' scale.
+    Least squares `fitted` the `params`, with a status, a number of rows and a rank. A likelihood has no
+    `settings`, and leaves its root in the basis if it `has_root`.
     """
-    zero, n = work.zero, n_rows + work.d - first_slope if ridge > 0.0 else n_rows
-    whiten(work, n, n_rows, basis, first_slope, ridge, loss >= HUBER)
-    scale, error_scale = zero + 1.0, zero + 1.0
-    if loss >= HUBER:
-        found, total, null, n_steps, scale, error_scale = m_estimate(
-            work,
-            n,
-            small,
-            basis,
-            loss,
-            first_slope,
-            n_obs,
-            rank,
-            entry(settings, 0),
-            entry(settings, 1),
-            most_steps,
+    zero, status = item.zero, fitted[0]
+    if settings is None:
+        theta, factor, found, total, null, n_steps, scale = newton(
+            item, space, params, p, loss, has_root, most_steps, is_rebased
         )
+        error_scale = zero + 1.0
     else:
-        found, total, null, n_steps = newton(
-            work, n, small, basis, loss, first_slope > 0, ridge > 0.0, has_root != 0, most_steps
+        tuning, tolerance = settings
+        theta, found, total, null, n_steps, scale, error_scale = m_estimate(
+            item, space, p, loss, fitted[1], fitted[2], tuning, tolerance, has_root, most_steps
         )
-    set_params(small, basis, params)
-    if (has_root != 0) & (loss < HUBER):
-        set_root(small, basis)
-    blank = where((found == OK) | (found == NOT_CONVERGED), zero, zero / zero)
-    for k in range(work.d):
-        set_entry(params, k, entry(params, k) + blank)
+    blank = where((found == OK) | (found == NOT_CONVERGED) | (found >= INEXACT), zero, zero / zero)
+    answer = matrix(space, p, p)
+    for j in steps(p):
+        value = entry(params, j) * 0.0 + blank  # NaN for a dropped column
+        for k in steps(j, p):
+            value += entry(item.basis, k * p + j) * element(theta, 0, k)
+        answer = with_element(answer, 0, j, value)
+    if settings is None:  # noqa: SIM102
+        if has_root:
+            set_root(item, factor)
+    status = where((found == OK) | (found == OK + INEXACT), status + found, found)
     r2 = where(null > 0.0, 1.0 - total / null, zero / zero)
-    return (
-        where(found == OK, status, found),
-        sqrt(total) + blank,
-        r2 + blank,
-        n_steps,
-        scale + blank,
-        error_scale,
-    )
+    return answer, (status, sqrt(total) + blank, r2 + blank, n_steps, scale + blank, error_scale)

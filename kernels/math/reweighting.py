@@ -1,83 +1,128 @@
-"""Weighted least-squares steps on one item's rows, which lie in working memory with a row in each lane.
+"""The rows and the equations of one item of `reweighted`, in working memory.
 
-The features are first made orthonormal by the root of the item's least-squares fit. So its rank rule holds
-here too, and the steps keep their digits whatever the columns' means, sizes and correlations. A ridge is d
-more rows, whose weights are its negative. A second, small `Work` holds the equations, a column in each lane.
+These functions are all that `newton` and `robust` know of either, and `cuda/narrow_rows.py` has others of the
+same names, for registers. A pass takes the rows tile by tile, a row in each lane. Their features are
+*whitened*: made orthonormal by the root of the item's least-squares fit. So its rank rule holds here too, and
+the steps keep their digits whatever the columns' means, sizes and correlations. A ridge is d more rows, whose
+weights are its negative.
+
+Here an item's rows are copied once if they fit, and otherwise for each pass. The equations have a column in
+each lane.
 """
 
-from .lanes import Work, entry, lane_sum, set_entry, sync
-from .primitives import Mask, Real, fma, sqrt, where
+from typing import Any
+
+from .lanes import Item, Matrix, Work, element, entry, lane_max, lane_sum, set_entry, sync, with_element
+from .losses import judged_pivot, prepared_row
+from .primitives import Mask, Real, Several, fma, sqrt, where
 from .working import get, get_one, put
 
-# The runs of the rows' `Work.space`, whose `d` counts the parameters. Their columns follow.
-TARGET, WEIGHT, LINEAR, CHANGE, SLOPE, CURVATURE, COLUMNS = range(7)
-# Those of the equations. Then each has a run: the curvatures, the slope, and a row of the root.
-THETA, STEP, SPARE, _DIAGONAL, _EQUATIONS = range(5)
+# (source, work, start, stop, origin): the centred features, y, the weight or 0, and the offset of some rows.
+copy_rows: Any = None
 
-_TILE = 1024  # rows that stay in the cache for all their products
-_LEAST_PIVOT = 2.0**-44  # of its diagonal entry
+# The runs of the rows' `Work.space`, whose `d` counts the parameters. Their columns follow.
+TARGET, WEIGHT, OFFSET, _FITTED, _SLOPE, _CURVATURE, COLUMNS = range(7)
+# Those of the equations. Then each has a run: the curvatures, the slope, and a row of the root.
+_DIAGONAL, _EQUATIONS = range(2)
+
+TILE_ROWS = 1024  # which stay in the cache for all their products
 
 
 def n_equation_runs(p: int) -> int:
     return _EQUATIONS + p
 
 
-def zeros(work: Work) -> Real:
-    return work.lanes * work.zero
+def total_of(item: Item, value: Real) -> Real:
+    return lane_sum(value)
 
 
-def whiten(work: Work, n: int, n_rows: int, basis: Real, first_slope: int, ridge: Real, scales: Mask) -> None:
-    """The first `n_rows` of `n` places hold centred features, y, the weight or 0, and an offset in LINEAR.
+def largest_of(item: Item, value: Real) -> Real:
+    return lane_max(value)
 
-    If it `scales`, each row is multiplied by the root of its weight, which becomes 1.
-    """
-    p = work.d
+
+def _fill(item: Item, start: int, stop: int, origin: int) -> None:
+    """Put those rows in the runs, from place `origin` on."""
+    work, p, first_slope, basis = item.work, item.work.d, item.first_slope, item.basis
     sync()
-    for first in range(0, n, work.step):
-        place, weight = work.lanes + first - n_rows, get(work, WEIGHT, first)
-        is_used, is_penalty = (place < 0) & (weight > 0.0), (place >= 0) & (place < p - first_slope)
-        factor = where(is_used & scales, sqrt(weight), 1.0)
-        put(
-            work,
-            WEIGHT,
-            first,
-            where(is_used, where(scales, factor * 0.0 + 1.0, weight), where(is_penalty, -ridge, 0.0)),
+    copy_rows(item.source, work, start, stop if stop < item.n_rows else item.n_rows, origin)
+    for first in range(origin, origin + stop - start, work.step):
+        place = work.lanes + (start + first - origin - item.n_rows)
+        y, weight, offset, factor = prepared_row(
+            get(work, TARGET, first),
+            get(work, WEIGHT, first),
+            get(work, OFFSET, first),
+            place,
+            p - first_slope,
+            item.ridge,
+            item.scales,
         )
-        put(work, TARGET, first, where(is_used, get(work, TARGET, first) * factor, 0.0))
-        put(work, LINEAR, first, where(is_used, get(work, LINEAR, first), 0.0))
-        put(work, CHANGE, first, factor * 0.0)
+        put(work, TARGET, first, y)
+        put(work, WEIGHT, first, weight)
+        put(work, OFFSET, first, offset)
         for k in range(first_slope, p):
-            own = where(place == k - first_slope, factor, 0.0)
-            put(work, COLUMNS + k, first, where(is_used, get(work, COLUMNS + k, first) * factor, own))
-        for done in range(p - first_slope):  # in place: a column needs only those up to its own
-            k, value = p - 1 - done, factor * 0.0
+            own = where(place == k - first_slope, factor * 0.0 + 1.0, 0.0)
+            put(work, COLUMNS + k, first, where(weight > 0.0, get(work, COLUMNS + k, first) * factor, own))
+        for k in range(p - 1, first_slope - 1, -1):  # in place: a column needs only those up to its own
+            value = item.blank
             for j in range(first_slope, k + 1):
                 value = fma(get(work, COLUMNS + j, first), entry(basis, k * p + j), value)
             put(work, COLUMNS + k, first, value)
         if first_slope > 0:
-            put(work, COLUMNS, first, where(is_used, factor * entry(basis, 0), 0.0))
+            put(work, COLUMNS, first, where(weight > 0.0, factor * entry(basis, 0), 0.0))
 
 
-def combined(work: Work, first: int, small: Work, run: int) -> Real:
-    """The columns of some rows, times a run of the equations' memory."""
-    value = zeros(work)
-    for k in range(work.d):
-        value = fma(get(work, COLUMNS + k, first), get_one(small, run, k), value)
+def tile_at(item: Item, start: int, is_first: Mask) -> Several:
+    """Its first place in the runs, and its rows. The pass that `is_first` finds nothing there."""
+    count = item.length - start if item.length - start < TILE_ROWS else start * 0 + TILE_ROWS
+    is_kept = item.length <= item.work.pitch - item.work.step
+    if is_first | ~is_kept:
+        _fill(item, start, start + count, start if is_kept else start * 0)
+    return start if is_kept else start * 0, count, is_kept
+
+
+def n_turns(item: Item, tile: Several) -> int:
+    """How many rows a tile has for each lane."""
+    return (tile[1] + item.work.step - 1) // item.work.step
+
+
+def row_of(item: Item, tile: Several, turn: int) -> Several:
+    """y, the weight, the offset, and what stands for the features."""
+    first = tile[0] + turn * item.work.step
+    work = item.work
+    return get(work, TARGET, first), get(work, WEIGHT, first), get(work, OFFSET, first), (first, tile[2])
+
+
+def combined(item: Item, x: Several, vector: Matrix) -> Real:
+    value = item.blank
+    for k in range(item.work.d):
+        value = fma(get(item.work, COLUMNS + k, x[0]), element(vector, 0, k), value)
     return value
 
 
-def clear(small: Work, run: int) -> None:
-    sync()
-    for first in range(0, small.pitch, small.step):
-        put(small, run, first, zeros(small))
-    sync()
+def recalled(item: Item, x: Several, vector: Matrix, is_known: Mask) -> Real:
+    """The same. If it `is_known`, the last pass that called this had that vector too."""
+    if is_known & x[1]:
+        value = get(item.work, _FITTED, x[0])
+    else:
+        value = combined(item, x, vector)
+        put(item.work, _FITTED, x[0], value)
+    return value
 
 
-def add(small: Work, target: int, run: int, factor: Real) -> None:
+def no_equations(item: Item) -> Several:
+    small = item.small
     sync()
-    for first in range(0, small.d, small.step):
-        put(small, target, first, fma(get(small, run, first), factor, get(small, target, first)))
+    for i in range(small.d):
+        for first in range(0, small.pitch, small.step):
+            put(small, _EQUATIONS + i, first, small.lanes * small.zero)
     sync()
+    return (small.zero,)
+
+
+def with_row(item: Item, equations: Several, x: Several, slope: Real, curvature: Real) -> Several:
+    put(item.work, _SLOPE, x[0], slope)
+    put(item.work, _CURVATURE, x[0], curvature)
+    return equations
 
 
 def _add_entry(small: Work, i: int, j: int, value: Real) -> None:
@@ -87,51 +132,41 @@ def _add_entry(small: Work, i: int, j: int, value: Real) -> None:
         set_entry(small.space, place, entry(small.space, place) + lane_sum(value))
 
 
-def _set_equations(work: Work, n: int, small: Work) -> None:
+def end_tile(item: Item, tile: Several) -> None:
+    """After `with_row` for each of its rows."""
+    work, small = item.work, item.small
     p, last = work.d, COLUMNS + work.d - 1
-    for i in range(p):
-        clear(small, _EQUATIONS + i)
-    for start in range(0, n, _TILE):
-        stop = start + _TILE if start + _TILE < n else n
-        for i in range(p + 1):
-            left = COLUMNS + i if i < p else i * 0 + SLOPE
-            for j in range(0, i + 1 if i < p else p, 4):
-                a = zeros(work)
-                b, c, e, k = a, a, a, COLUMNS + j
-                second, third, fourth = (
-                    (k + 1 if k < last else k),
-                    (k + 2 if k + 1 < last else k),
-                    (k + 3 if k + 2 < last else k),
-                )
-                for first in range(start, stop, work.step):
-                    value = get(work, left, first) * where(i < p, get(work, CURVATURE, first), 1.0)
-                    a, b = fma(value, get(work, k, first), a), fma(value, get(work, second, first), b)
-                    c, e = fma(value, get(work, third, first), c), fma(value, get(work, fourth, first), e)
-                _add_entry(small, i, j, a)
-                _add_entry(small, i, j + 1, b)
-                _add_entry(small, i, j + 2, c)
-                _add_entry(small, i, j + 3, e)
+    for i in range(p + 1):
+        left = COLUMNS + i if i < p else i * 0 + _SLOPE
+        for j in range(0, i + 1 if i < p else p, 4):
+            a, b, c, e, k = item.blank, item.blank, item.blank, item.blank, COLUMNS + j
+            second, third, fourth = (
+                (k + 1 if k < last else k),
+                (k + 2 if k + 1 < last else k),
+                (k + 3 if k + 2 < last else k),
+            )
+            for first in range(tile[0], tile[0] + tile[1], work.step):
+                value = get(work, left, first) * where(i < p, get(work, _CURVATURE, first), 1.0)
+                a, b = fma(value, get(work, k, first), a), fma(value, get(work, second, first), b)
+                c, e = fma(value, get(work, third, first), c), fma(value, get(work, fourth, first), e)
+            _add_entry(small, i, j, a)
+            _add_entry(small, i, j + 1, b)
+            _add_entry(small, i, j + 2, c)
+            _add_entry(small, i, j + 3, e)
 
 
-def set_step(work: Work, n: int, small: Work, basis: Real, finishes: Mask) -> tuple[Real, Mask]:
-    """Set STEP from the rows' SLOPE and CURVATURE. Returns its product with the slopes, and whether the
-    curvature has vanished in some direction, which then has no part in it.
-
-    If it `finishes`, `set_root` may follow.
-    """
-    p, gain, is_lost = small.d, small.zero, small.d < 0
-    _set_equations(work, n, small)
-    clear(small, STEP)
+def solved(item: Item, equations: Several, step: Matrix, finishes: Mask) -> Several:
+    """The step; its product with the slopes; the least pivot, as a share of its diagonal entry; and the
+    factor, which `set_root` can take if this `finishes`."""
+    small, basis = item.small, item.basis
+    p, gain, weakest = small.d, small.zero, small.zero + 1.0
     for k in range(p):
         set_entry(small.space, _DIAGONAL * small.pitch + k, get_one(small, _EQUATIONS + k, k))
         for j in range(k + 1 if finishes else k * 0):
             set_entry(small.space, (_EQUATIONS + k) * small.pitch + p + 1 + j, entry(basis, k * p + j))
     for k in range(p):
-        pivot = get_one(small, _EQUATIONS + k, k)
-        is_kept = pivot > get_one(small, _DIAGONAL, k) * _LEAST_PIVOT
-        unit, is_lost = (
-            where(is_kept, 1.0 / pivot, small.zero),
-            is_lost | (~is_kept & (entry(basis, k * p + k) != 0.0)),
+        unit, weakest = judged_pivot(
+            get_one(small, _EQUATIONS + k, k), get_one(small, _DIAGONAL, k), entry(basis, k * p + k), weakest
         )
         set_entry(small.space, _DIAGONAL * small.pitch + k, unit)
         for i in range(k + 1, p):
@@ -144,28 +179,19 @@ def set_step(work: Work, n: int, small: Work, basis: Real, finishes: Mask) -> tu
                     fma(get(small, _EQUATIONS + k, first), factor, get(small, _EQUATIONS + i, first)),
                 )
         sync()
-    for done in range(p):
-        k = p - 1 - done
+    for k in range(p - 1, -1, -1):
         rest, unit = get_one(small, _EQUATIONS + k, p), get_one(small, _DIAGONAL, k)
         gain += rest * rest * unit
         for j in range(k + 1, p):
-            rest -= get_one(small, _EQUATIONS + k, j) * get_one(small, STEP, j)
-        set_entry(small.space, STEP * small.pitch + k, rest * unit)
-    return gain, is_lost
+            rest -= get_one(small, _EQUATIONS + k, j) * element(step, 0, j)
+        step = with_element(step, 0, k, rest * unit)
+    return step, gain, weakest, equations
 
 
-def set_params(small: Work, basis: Real, params: Real) -> None:
-    """From THETA. Those that are NaN stay so: their columns were dropped."""
-    for j in range(small.d):
-        value = entry(params, j) * 0.0
-        for k in range(j, small.d):
-            value += entry(basis, k * small.d + j) * get_one(small, THETA, k)
-        set_entry(params, j, value)
-
-
-def set_root(small: Work, basis: Real) -> None:
-    """Make `basis` the root of the inverse of the curvatures, after a step that `finishes`."""
+def set_root(item: Item, factor: Several) -> None:
+    """Make the basis the root of the inverse of the curvatures."""
+    small = item.small
     for k in range(small.d):
         for j in range(k + 1):
             value = get_one(small, _EQUATIONS + k, small.d + 1 + j) * sqrt(get_one(small, _DIAGONAL, k))
-            set_entry(basis, k * small.d + j, value)
+            set_entry(item.basis, k * small.d + j, value)

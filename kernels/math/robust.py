@@ -1,26 +1,22 @@
-"""M-estimates by reweighted least squares (Holland and Welsch, 1977), after `reweighting.whiten`."""
+"""M-estimates by reweighted least squares (Holland and Welsch, 1977)."""
 
 from ..rules import NONFINITE, NOT_CONVERGED, OK
-from .lanes import Work, entry, lane_max, lane_sum
+from .lanes import Item, Matrix, any_lane, element, matrix, steps
 from .losses import robust_weight
-from .primitives import Mask, Real, fma, sqrt, where
+from .primitives import Mask, Real, Several, fma, sqrt, where
 from .reweighting import (
-    CHANGE,
-    CURVATURE,
-    LINEAR,
-    SLOPE,
-    SPARE,
-    STEP,
-    TARGET,
-    THETA,
-    WEIGHT,
-    add,
-    clear,
-    combined,
-    set_step,
-    zeros,
+    end_tile,
+    largest_of,
+    n_turns,
+    no_equations,
+    recalled,
+    row_of,
+    solved,
+    tile_at,
+    total_of,
+    with_row,
 )
-from .working import get, put
+from .systems import added, chosen, zeroed
 
 _NORMAL_MEDIAN = 0.6744897501960817  # of the size of a standard normal value
 _ROUNDING = 2.0**-46  # of the fitted values
@@ -28,154 +24,147 @@ _LEVEL_ROUNDING = 2.0**-51  # of the intercept, under which no step can move it
 _STEPS_BETWEEN_LEAPS = 12
 
 
-def _set_residuals(work: Work, n: int, small: Work) -> tuple[Real, Real]:
-    """In LINEAR, and their sizes in CHANGE, or -1 where there is no row. Returns the largest, and the rss."""
-    largest = zeros(work)
-    squares = largest
-    for first in range(0, n, work.step):
-        residual = get(work, TARGET, first) - combined(work, first, small, THETA)
-        size = where(get(work, WEIGHT, first) > 0.0, abs(residual), -1.0)
-        put(work, LINEAR, first, residual)
-        put(work, CHANGE, first, size)
-        largest, squares = (
-            where(size > largest, size, largest),
-            where(size > 0.0, fma(size, size, squares), squares),
-        )
-    return lane_max(largest), lane_sum(squares)
-
-
-def _least_size(work: Work, n: int, largest: Real) -> Real:
-    """Of the sizes that are not zero."""
-    negated = zeros(work) - largest
-    for first in range(0, n, work.step):
-        size = get(work, CHANGE, first)
-        negated = where((size > 0.0) & (-size > negated), -size, negated)
-    return -lane_max(negated)
-
-
-def _median(work: Work, n: int, n_obs: Real, largest: Real, guess: Real) -> Real:
-    """Of the sizes, which stay where they are. A pass counts those above a guess and finds its neighbours."""
-    wanted, low, high, median = n_obs * 0.5, work.zero, largest, work.zero - 1.0
-    n_passes = n * 0
-    while median < 0.0:
-        count = zeros(work)
-        below, above = count - 1.0, count - largest  # the second is negated
-        for first in range(0, n, work.step):
-            size = get(work, CHANGE, first)
+def _count(item: Item, theta: Matrix, guess: Real, is_known: Mask, is_first: Mask) -> Several:
+    """Of the residuals' sizes: how many are above a guess, its two neighbours, the largest, and the rss."""
+    count = item.blank
+    below, largest, squares, above = count, count, count, count - 1.0 / item.zero  # the last is negated
+    for start in range(0, item.length, item.tile_rows):
+        tile = tile_at(item, start, is_first)
+        for turn in steps(n_turns(item, tile)):
+            y, weight, _, x = row_of(item, tile, turn)
+            size = where(weight > 0.0, abs(y - recalled(item, x, theta, is_known)), 0.0)
             is_above = size > guess
-            count += where(is_above, 1.0, 0.0)
-            below, above = (
-                where(~is_above & (size > below), size, below),
+            count, squares = count + where(is_above, 1.0, 0.0), fma(size, size, squares)
+            below = where(~is_above & (size > below), size, below)
+            above, largest = (
                 where(is_above & (-size > above), -size, above),
+                where(size > largest, size, largest),
             )
-        n_above, before, after = lane_sum(count), lane_max(below), -lane_max(above)
-        if n_above == wanted:
-            median = (before + after) * 0.5
-        elif abs(n_above - wanted) < 1.0:
-            median = where(n_above > wanted, after, before)
-        else:
-            low, high = where(n_above > wanted, after, low), where(n_above > wanted, high, before)
-            n_passes += 1
-            # Near its median, the count under a size is about in proportion to it. Halving the range in
-            # exponents now and then bounds the passes whatever it is.
-            guess = where(n_passes % 4 == 0, sqrt(low) * sqrt(high), guess * wanted / (n_obs - n_above))
-            guess = where(guess > low, where(guess < high, guess, (low + high) * 0.5), low)
-            guess = where(guess < high, guess, low)
-            median = where(low < high, median, low)
-    return median
+    return (
+        total_of(item, count),
+        largest_of(item, below),
+        -largest_of(item, above),
+        largest_of(item, largest),
+        total_of(item, squares),
+    )
 
 
-def _reweigh(work: Work, n: int, loss: int, unit: Real, trims: Mask) -> None:
-    """`unit` is one over the size at the tuning constant. If it `trims`, only smaller residuals count."""
-    for first in range(0, n, work.step):
-        residual, own = get(work, LINEAR, first), get(work, WEIGHT, first)
-        weight = robust_weight(loss, abs(residual) * unit)[0]
-        weight = where(
-            own > 0.0, where(trims, where(abs(residual) * unit > 1.0, own * 0.0, own), weight), -own
+def _median(item: Item, theta: Matrix, n_obs: Real, guess: Real, is_open: Mask) -> Several:
+    """Of the residuals' sizes; then the largest, and the rss. Each pass moves the guess."""
+    wanted, low, high, median = n_obs * 0.5, item.zero, 1.0 / item.zero, item.zero
+    largest, rss, n_passes = item.zero, item.zero, 0
+    while any_lane(is_open):
+        n_above, before, after, largest, rss = _count(item, theta, guess, n_passes > 0, n_passes < 0)
+        n_passes += 1
+        is_low, is_found = n_above > wanted, abs(n_above - wanted) < 1.0
+        low, high = where(is_low, after, low), where(is_low, where(high < largest, high, largest), before)
+        own = where(n_above == wanted, (before + after) * 0.5, where(is_low, after, before))
+        median, is_open = (
+            where(is_open, where(is_found, own, low), median),
+            is_open & ~is_found & (low < high),
         )
-        put(work, SLOPE, first, weight * residual)
-        put(work, CURVATURE, first, weight)
+        # Near its median, the count under a size is about in proportion to it. Halving the range in
+        # exponents now and then bounds the passes whatever it is.
+        guess = where(guess > 0.0, guess * wanted / (n_obs - n_above), sqrt(rss / n_obs) * 0.5)
+        guess = where(n_passes % 4 == 0, sqrt(low) * sqrt(high), guess)
+        guess = where(guess > low, where(guess < high, guess, (low + high) * 0.5), low)
+        guess = where(guess < high, guess, low)
+    return median, largest, rss
 
 
-def _error_scale(work: Work, n: int, loss: int, unit: Real, n_obs: Real, rank: Real) -> Real:
+def _reweigh(item: Item, theta: Matrix, loss: int, unit: Real, trims: Mask, is_known: Mask) -> Several:
+    """The equations of a step. `unit` is one over the size at the tuning constant. If it `trims`, only
+    smaller residuals count."""
+    equations = no_equations(item)
+    for start in range(0, item.length, item.tile_rows):
+        tile = tile_at(item, start, start != start)
+        for turn in steps(n_turns(item, tile)):
+            y, own, _, x = row_of(item, tile, turn)
+            residual = y - recalled(item, x, theta, is_known)
+            weight = robust_weight(loss, abs(residual) * unit)[0]
+            weight = where(own > 0.0, where(trims, where(abs(residual) * unit > 1.0, 0.0, own), weight), -own)
+            equations = with_row(item, equations, x, weight * residual, weight)
+        end_tile(item, tile)
+    return equations
+
+
+def _error_scale(item: Item, theta: Matrix, loss: int, unit: Real, n_obs: Real, rank: Real) -> Real:
     """What takes the place of sigma in the covariance: Huber's (1981) first estimate."""
-    squares = zeros(work)
-    slopes, slope_squares = squares, squares
-    for first in range(0, n, work.step):
-        residual, is_row = get(work, LINEAR, first), get(work, WEIGHT, first) > 0.0
-        weight, slope = robust_weight(loss, abs(residual) * unit)
-        pull, slope = where(is_row, weight * residual, 0.0), where(is_row, slope, 0.0)
-        squares, slopes, slope_squares = (
-            fma(pull, pull, squares),
-            slopes + slope,
-            fma(slope, slope, slope_squares),
-        )
-    mean = lane_sum(slopes) / n_obs
-    correction = 1.0 + rank / n_obs * (lane_sum(slope_squares) / n_obs / (mean * mean) - 1.0)
-    return correction * sqrt(lane_sum(squares) / (n_obs - rank)) / abs(mean)
+    squares, slopes, slope_squares = item.blank, item.blank, item.blank
+    for start in range(0, item.length, item.tile_rows):
+        tile = tile_at(item, start, start != start)
+        for turn in steps(n_turns(item, tile)):
+            y, own, _, x = row_of(item, tile, turn)
+            residual = y - recalled(item, x, theta, start == start)
+            weight, slope = robust_weight(loss, abs(residual) * unit)
+            pull, slope = where(own > 0.0, weight * residual, 0.0), where(own > 0.0, slope, 0.0)
+            squares, slopes = fma(pull, pull, squares), slopes + slope
+            slope_squares = fma(slope, slope, slope_squares)
+    mean = total_of(item, slopes) / n_obs
+    correction = 1.0 + rank / n_obs * (total_of(item, slope_squares) / n_obs / (mean * mean) - 1.0)
+    return correction * sqrt(total_of(item, squares) / (n_obs - rank)) / abs(mean)
 
 
-def _norm(small: Work, run: int, start: int) -> Real:
+def _norm(vector: Matrix, start: int, p: int, zero: Real) -> Real:
     """Its squares neither overflow nor vanish."""
-    total, squares = small.zero, small.zero
-    for k in range(start, small.d):
-        total += abs(entry(small.space, run * small.pitch + k))
-    total = where(total > 0.0, total, small.zero + 1.0)
-    for k in range(start, small.d):
-        value = entry(small.space, run * small.pitch + k) / total
-        squares += value * value
+    total, squares = zero, zero
+    for k in steps(start, p):
+        total += abs(element(vector, 0, k))
+    total = where(total > 0.0, total, 1.0)
+    for k in steps(start, p):
+        value = element(vector, 0, k) / total
+        squares = fma(value, value, squares)
     return sqrt(squares) * total
 
 
 def m_estimate(
-    work: Work,
-    n: int,
-    small: Work,
-    basis: Real,
+    item: Item,
+    space: Real,
+    p: int,
     loss: int,
-    first_slope: int,
     n_obs: Real,
     rank: Real,
     tuning: Real,
     tolerance: Real,
+    has_root: Mask,
     most_steps: int,
-) -> tuple[Real, Real, Real, int, Real, Real]:
-    """Leave the answer in THETA. Returns the status, rss and tss, the steps, the scale, and `_error_scale`.
+) -> Several:
+    """The answer, whitened; the status; the rss and tss; the steps; the scale; and `_error_scale`.
 
     Where most rows fit exactly, the scale falls to zero only by a share in each step. So while it keeps
     falling, a fit of the small residuals' rows alone is tried, and kept if it leaps towards zero.
     """
-    zero, n_steps, status = work.zero, most_steps * 0 - 1, work.zero - 1.0
-    median, earlier, rss, tss, unit, leaps = zero, zero, zero, zero, zero, n_steps > 0
-    clear(small, THETA)
+    zero = item.zero
+    theta, step, trial = zeroed(matrix(space, 0, p), p, zero), matrix(space, p, p), matrix(space, 2 * p, p)
+    n_steps, since_leap, status = zero - 1.0, zero - 1.0, where(item.is_live, zero - 1.0, zero + NONFINITE)
+    median, earlier, rss, tss, unit, leaps, is_taken = zero, zero, zero, zero, zero, zero != 0.0, zero == 0.0
     # Where most y are 0, the fitted values fall with the scale, and their rounding is no floor for it.
-    floor = _least_size(work, n, _set_residuals(work, n, small)[0]) * _ROUNDING
-    while status < 0.0:  # the first step, in which every residual counts as small, is least squares
-        _reweigh(work, n, loss, unit, leaps)
-        set_step(work, n, small, basis, n < 0)
-        clear(small, SPARE)
-        add(small, SPARE, THETA, zero + 1.0)
-        add(small, THETA, STEP, zero + 1.0)
-        largest, rss = _set_residuals(work, n, small)
-        found = _median(work, n, n_obs, largest, where(n_steps < 0, sqrt(rss / n_obs) * 0.5, median))
-        if leaps & (found > median * 2.0**-10):
-            clear(small, THETA)
-            add(small, THETA, SPARE, zero + 1.0)
-            rss = _set_residuals(work, n, small)[1]
-        else:
-            size, explained = _norm(small, THETA, n * 0), _norm(small, THETA, first_slope)
-            tss, n_steps = where(n_steps < 0, rss + explained * explained, tss), n_steps + 1
-            median = where(found * sqrt(n_obs) > size * _ROUNDING + floor, found, zero)
-            rounding = explained * _ROUNDING + size * _LEVEL_ROUNDING
-            is_done = (median == 0.0) | (
-                (n_steps > 0) & (_norm(small, STEP, n * 0) <= median * tolerance + rounding)
-            )
-            status = where(is_done, zero + OK, where(n_steps >= most_steps, zero + NOT_CONVERGED, status))
-            status = where((size + largest) * 0.0 == 0.0, status, zero + NONFINITE)
-            unit = (zero + 1.0) * _NORMAL_MEDIAN / (median * tuning)
-        is_due = (n_steps % _STEPS_BETWEEN_LEAPS == 0) & ~leaps
+    _, _, least, largest, _ = _count(item, theta, zero, most_steps < 0, most_steps > 0)
+    floor = where(least < largest, least, largest) * _ROUNDING
+    while any_lane(status < 0.0):  # the first step, in which every residual counts as small, is least squares
+        is_going = status < 0.0
+        step = solved(item, _reweigh(item, theta, loss, unit, leaps, is_taken), step, zero != 0.0)[0]
+        trial = added(trial, theta, step, where(is_going, zero + 1.0, zero), p)
+        found, largest, own_rss = _median(item, trial, n_obs, median, is_going)
+        is_taken = is_going & ~(leaps & (found > median * 2.0**-10))
+        theta = chosen(theta, is_taken, trial, p)
+        size = _norm(theta, 0, p, zero)
+        explained = where(item.zero + item.first_slope > 0.0, _norm(theta, 1, p, zero), size)
+        rss, tss = where(is_taken, own_rss, rss), where(n_steps < 0.0, own_rss + explained * explained, tss)
+        n_steps = where(is_taken, n_steps + 1.0, n_steps)
+        median = where(is_taken, where(found * sqrt(n_obs) > size * _ROUNDING + floor, found, zero), median)
+        least_step = median * tolerance + explained * _ROUNDING + size * _LEVEL_ROUNDING
+        is_done = (median == 0.0) | ((n_steps > 0.0) & (_norm(step, 0, p, zero) <= least_step))
+        ending = where(is_done, zero + OK, where(n_steps >= most_steps, zero + NOT_CONVERGED, status))
+        status = where(is_taken, where((size + largest) * 0.0 == 0.0, ending, zero + NONFINITE), status)
+        unit = (zero + 1.0) * _NORMAL_MEDIAN / (median * tuning)
+        since_leap = where(
+            is_taken, where(since_leap + 1.0 < _STEPS_BETWEEN_LEAPS, since_leap + 1.0, 0.0), since_leap
+        )
+        is_due = (since_leap == 0.0) & ~leaps
         leaps, earlier = is_due & (median < earlier * 0.75), where(is_due, median, earlier)
-    errors = where(
-        median > 0.0, _error_scale(work, n, loss, unit, n_obs, rank), where(n_obs > rank, zero, zero / zero)
-    )
-    return status, rss, tss, n_steps, median / _NORMAL_MEDIAN, errors
+    errors = zero
+    if has_root:
+        errors = _error_scale(item, theta, loss, unit, n_obs, rank)
+    errors = where(median > 0.0, errors, where(n_obs > rank, zero, zero / zero))
+    return theta, status, rss, tss, n_steps, median / _NORMAL_MEDIAN, errors
