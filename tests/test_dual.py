@@ -9,12 +9,20 @@ from reference import noisy_problems
 from sklearn.linear_model import Ridge
 
 from gpureg import Moments, Status, fit, fit_sgd
+from gpureg.algebra import blocks
 from gpureg.exact import dual, local
+
+
+@pytest.fixture(params=["whole", "in pieces"])
+def pieces(request, monkeypatch):
+    if request.param == "in pieces":
+        monkeypatch.setattr(blocks, "_LARGEST_BYTES", 600)
+        monkeypatch.setattr(blocks, "block_bytes", lambda _: 400)
 
 
 @pytest.mark.parametrize("intercept", [True, False])
 @pytest.mark.parametrize("layout", ["dense", "shared", "groups"])
-def test_it_agrees_with_the_kernels(compiled_target, rng, monkeypatch, layout, intercept):
+def test_it_agrees_with_the_kernels(compiled_target, rng, monkeypatch, pieces, layout, intercept):
     X, y = noisy_problems(rng, (2, 4, 12), 40)
     weights, ridge = rng.uniform(0.2, 3, 12) * (np.arange(12) != 4), np.tile([0.5, 2.0], (2, 2))
     y[0, 0, 3], y[0, 1], y[0, 2, 0], X[0, 0, 7, 5] = np.nan, np.nan, np.inf, np.nan
@@ -62,7 +70,7 @@ def test_every_other_fit_keeps_the_limit(call):
         call(np.zeros((2, 3, 2049)), np.zeros((2, 3)))
 
 
-def test_columns_of_very_different_sizes(compiled_target, rng):
+def test_columns_of_very_different_sizes(compiled_target, rng, pieces):
     X, y = noisy_problems(rng, (2, 7), 40)
     X[0, :, 20] *= 1e11
     with mpmath.workdps(60):
@@ -94,7 +102,7 @@ def test_a_constant_y_has_no_r2(rng):
     assert np.isnan(result.r2).all() and not result.coef.any() and (result.intercept == 0.1).all()
 
 
-def test_a_large_column_does_not_hide_that_the_others_span_a_constant(rng):
+def test_a_large_column_does_not_hide_that_the_others_span_a_constant(rng, pieces):
     X, y = rng.normal(size=(9, 40)), 5 + rng.normal(size=9)
     X[:, 0] *= 1e9
     result = fit(X, y, ridge=30.0, intercept=False)

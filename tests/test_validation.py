@@ -1,6 +1,9 @@
 """`fit_cv`, against scikit-learn and against fitting each fold in turn."""
 
+import itertools
+
 import dask.array as da
+import mpmath
 import numpy as np
 import pandas as pd
 import pytest
@@ -15,7 +18,7 @@ from sklearn.model_selection import KFold
 
 import gpureg
 from gpureg import Status, fit, fit_cv, fit_frame, fit_xarray
-from gpureg.algebra import blocks
+from gpureg.algebra import blocks, elimination, spectral
 from gpureg.exact import validation
 
 GRID = [0.01, 3.0, 0.3, 30.0, 1000.0]
@@ -46,13 +49,38 @@ def assert_like_refitting(result, X, y, weights, folds, tuned="ridge", grid=GRID
     assert_allclose([*result.params, result.rss], [*final.params, final.rss], 1e-8, 1e-12)
 
 
-@pytest.fixture(params=["moments", "spectral"])
+def exact_losses(X, y, weights, folds, grid, intercept=True, signs=None):
+    """To 150 digits, with the shortest answer at a ridge of 0. `signs` are those of every lasso fit."""
+    with mpmath.workdps(150):
+        X, y, weights = (np.vectorize(mpmath.mpf)(own * 1.0) for own in (X, y, weights))
+        loss = np.zeros(len(grid), object)
+        for train, test in KFold(len(y) if folds == "loo" else folds).split(X):
+            w = weights[train]
+            x, target = (own - w @ own[train] / w.sum() * intercept for own in (X, y))
+            is_wide = len(train) < X.shape[1]
+            gram = x[train] @ x[train].T if is_wide else x[train].T * w @ x[train]
+            for k, value in enumerate(grid):
+                ridge = mpmath.mpf(value * (signs is None) or 1e-70) / (w if is_wide else np.ones(len(gram)))
+                side = target[train] if is_wide else x[train].T * w @ target[train]
+                side = side if signs is None else side - signs * value * w.sum()
+                coef = np.array(mpmath.lu_solve((gram + np.diag(ridge)).tolist(), side.tolist()))
+                loss[k] += (
+                    weights[test] @ (target[test] - x[test] @ (x[train].T @ coef if is_wide else coef)) ** 2
+                )
+        return (loss / weights.sum()).astype(float)
+
+
+@pytest.fixture(params=["moments", "spectral", "elimination", "condensed"])
 def method(request, monkeypatch):
-    """Both ways on the same small problems; the spectral one in several blocks."""
-    if request.param == "spectral":
+    """Each way on the same small problems; all but the first in several blocks."""
+    if request.param != "moments":
         for name in ("_WIDEST_SHARED", "_WIDEST_SHORT", "_WIDEST_TALL"):
             monkeypatch.setattr(validation, name, 0)
         monkeypatch.setattr(blocks, "block_bytes", lambda _: 400)
+    if request.param == "elimination":
+        monkeypatch.setattr(spectral, "_LEAST_TRUSTED", np.inf)
+    if request.param == "condensed":
+        monkeypatch.setattr(blocks, "_LARGEST_BYTES", 600)
 
 
 @pytest.mark.parametrize("kind", [4, "loo", "shared labels", "own labels"])
@@ -257,6 +285,125 @@ def test_one_design_that_overflows_spares_the_others(rng):
     X, y = noisy_problems(rng, (2, 12), 2)
     X[0, :2, 0] = 1.7e308, -1.7e308
     assert_like_refitting(fit_cv(X, y, ridge=GRID, folds="loo")[1], X[1], y[1], np.ones(12), "loo")
+
+
+def hard_problem(rng, kind):
+    """X, y, the weights, and whether there is an intercept."""
+    n, d = {"offset": (30, 20), "decay": (9, 14), "sizes": (9, 14)}.get(kind, (24, 5))
+    (X, y), weights, powers = noisy_problems(rng, (n,), d), np.ones(n), np.arange(1, 6)
+    if kind == "offset":
+        X = X + 1e11
+    elif kind in ("decay", "heavy fold"):
+        weights = 0.02 ** np.arange(n)
+    elif kind == "sizes":
+        X = X * np.logspace(-6, 12, d)
+    elif kind == "years":
+        X = rng.permutation(1990.0 + np.arange(n))[:, None] ** powers
+    elif kind == "powers":
+        X = rng.uniform(size=(n, 1)) ** np.arange(1, 13)
+    elif kind == "one-hot and times":
+        X[:, :3], X[:, 3] = np.eye(3)[np.arange(n) % 3], 1.7e18 + 2e15 * np.arange(n)
+    elif kind == "nearly equal":
+        X[:, 1] = X[:, 0] + 1e-7 * X[:, 1]
+    elif kind == "nearly exact":
+        y = X.sum(1) + 1e-7 * rng.normal(size=n)
+    elif kind == "large mean":
+        y = y + 1e13
+    return X, y, weights, kind != "offset"
+
+
+@pytest.mark.parametrize(
+    ("kind", "folds"),
+    [
+        ("offset", 3),
+        ("heavy fold", 3),
+        ("powers", 3),
+        *itertools.product(
+            ["decay", "sizes", "years", "one-hot and times", "nearly equal", "nearly exact", "large mean"],
+            [3, "loo"],
+        ),
+    ],
+)
+def test_hard_problems_keep_their_digits(compiled_target, rng, kind, folds):
+    (X, y, weights, intercept), grid = hard_problem(rng, kind), [1e-9, 0.0, 1.0]
+    result = compiled_target.run(fit_cv, X, y, ridge=grid, folds=folds, weights=weights, intercept=intercept)
+    assert_allclose(result.cv_loss, exact_losses(X, y, weights, folds, grid, intercept), 1e-6)
+
+
+@pytest.mark.parametrize("folds", [3, "loo"])
+def test_collinear_columns_take_the_shortest_answer(compiled_target, rng, method, folds):
+    X, y = noisy_problems(rng, (24,), 4)
+    X[1:, 1], X[:, 2:] = 2 * X[1:, 0], np.eye(2)[np.arange(24) % 2]  # the others leave row 0 undetermined
+    result = compiled_target.run(fit_cv, X, y, ridge=[0.0, 1.0], folds=folds)
+    assert_allclose(result.cv_loss, exact_losses(X, y, np.ones(24), folds, [0.0, 1.0]), 1e-8)
+
+
+def test_plain_collinearity_needs_no_elimination(rng, monkeypatch):
+    monkeypatch.setattr(elimination, "_eliminated", None)
+    X, y = rng.integers(0, 3, (12, 300)), rng.normal(size=12)
+    X[5] = X[2]
+    assert_allclose(fit_cv(X, y, ridge=[0.0, 1.0]).cv_loss, exact_losses(X, y, np.ones(12), 5, [0.0, 1.0]))
+
+
+@pytest.mark.parametrize("folds", [3, "loo"])
+def test_a_design_too_wide_to_copy(compiled_target, rng, monkeypatch, folds):
+    monkeypatch.setattr(blocks, "_LARGEST_BYTES", 600)
+    monkeypatch.setattr(blocks, "block_bytes", lambda _: 400)
+    X, y = noisy_problems(rng, (2, 9), 70)
+    X[0, 4, 50], X[1, :, 30] = np.nan, X[1, :, 30] * 1e11
+    result = compiled_target.run(fit_cv, X + 1e6, y, ridge=[0.1, 10.0], folds=folds)
+    for k, used in enumerate(~np.isnan(X).any(2)):
+        expected = exact_losses(X[k, used] + 1e6, y[k, used], np.ones(used.sum()), folds, [0.1, 10.0])
+        assert_allclose(result.cv_loss[k], expected, 1e-6)
+
+
+def test_digits_that_condensing_loses_show_in_the_status(rng, monkeypatch):
+    monkeypatch.setattr(blocks, "_LARGEST_BYTES", 600)
+    X, y = noisy_problems(rng, (90,), 3)
+    assert fit_cv(X + 1e13, y, ridge=GRID, intercept=False).status == Status.ILL_CONDITIONED
+
+
+@pytest.mark.parametrize("kind", ["offset", "light, wild first row"])
+def test_the_lasso_keeps_its_digits(compiled_target, rng, kind):
+    X, weights, grid = rng.normal(size=(24, 3)), np.ones(24), [1e-3, 0.05]
+    y = X.sum(1) + rng.normal(0, 0.1, 24)
+    if kind == "offset":
+        X += 1e12
+    else:
+        X[0], weights[0] = 1e9, 1e-20
+    result = compiled_target.run(fit_cv, X, y, lasso=grid, weights=weights, folds=4)
+    assert_allclose(result.cv_loss, exact_losses(X, y, weights, 4, grid, signs=np.ones(3)), 1e-6)
+
+
+def test_a_ridge_that_rounding_hides_from_bounds_shows_in_the_status(compiled_target, rng):
+    X, y = noisy_problems(rng, (2, 9), 14)
+    X[0] *= np.logspace(0, 12, 14)
+    result = compiled_target.run(fit_cv, X, y, ridge=[0.01, 1.0], bounds=(-1e6, None), folds=3)
+    assert result.status.tolist() == [Status.ILL_CONDITIONED, Status.OK] and np.isnan(result.cv_loss[0]).all()
+    assert_allclose(result.cv_loss[1], exact_losses(X[1], y[1], np.ones(9), 3, [0.01, 1.0]), 1e-8)
+
+
+@pytest.mark.parametrize(
+    "options", [{"lasso": [1e-4, 0.01, 1.0]}, {"ridge": [0, 1e-3, 1], "bounds": (0, None)}]
+)
+def test_ordinary_collinear_data_is_validated_under_limits(rng, options):
+    t = rng.uniform(size=(20, 40, 1))
+    years, one_hot = 1990 + (30 * t).round(), np.eye(4)[rng.integers(0, 4, (20, 40))]
+    for X in (
+        t ** np.arange(1, 8),
+        years ** np.arange(1, 3),
+        np.concatenate([one_hot, 1.7e9 + 3e7 * t], 2),
+        np.exp(-(((t - np.linspace(0, 1, 12)) / 0.2) ** 2)),
+        rng.integers(0, 3, (20, 40, 90)),
+    ):
+        assert fit_cv(X, np.sin(4 * t[..., 0]) + rng.normal(0, 0.1, (20, 40)), **options).ok.all()
+
+
+@pytest.mark.parametrize("options", [{"ridge": GRID}, {"lasso": GRID}, {"ridge": GRID, "folds": "loo"}])
+def test_a_loss_that_overflows(compiled_target, rng, method, options):
+    X, y = noisy_problems(rng, (2, 24), 2)
+    result = compiled_target.run(fit_cv, X, y * [[1e170], [1]], **options)
+    assert result.status.tolist() == [Status.ILL_CONDITIONED, Status.OK] and np.isnan(result.cv_loss[0]).all()
 
 
 def test_odd_folds(rng):

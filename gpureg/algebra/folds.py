@@ -1,5 +1,6 @@
 """Held-out losses from the moments of each fold, which one pass over the rows gives."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -15,13 +16,20 @@ from ..core.staging import row_numbers
 from ..inputs.gaps import used_rows
 from ..kernels.records import Rule, Sums
 from ..kernels.rows import Rows
-from ..kernels.rules import NOT_CONVERGED
+from ..kernels.rules import NOT_CONVERGED, SMALLEST_SQUARES
+from .held_out import fold_starts
 from .limited import residual_factors
-from .spectral import fold_starts
+from .projection import projected_gram
 from .sums import by_owner, means_of, merged, rebased, sums_of
 
 _LEAST_CENTRED = 2.0**-42  # of the squares that a column's came from; what is less may be their rounding
-_LEAST_LEFT = 2.0**-20  # of all the folds' squares or weight: the least that subtracting one may leave
+_LEAST_LEFT = 2.0**-20  # of a sum of squares or weights: the least that a difference may leave
+_LEAST_OTHERS = 2.0**-6  # the same for the other folds, which can be added up instead
+# The least eigenvalue of a training set's scaled moments that leaves a loss its digits; and the least product
+# of that and the loss's share of y's squares.
+_LEAST_EIGENVALUE, _LEAST_PRODUCT = 2.0**-26, 2.0**-30
+_ROUNDING, _FLAT = 2.0**-50, 2.0**-44  # of its terms: the error of a sum, and a slope that may count as none
+_MOST_ERROR, _LEAST_LOSS = 2.0**-19, 2.0**-20  # of a loss; and of y's squares, the least that counts for that
 _MERGED_BYTES = 1 << 24  # of sums at once
 
 
@@ -32,6 +40,22 @@ class Folds(NamedTuple):
     totals: Sums  # of each item
 
 
+def _centred_squares(sums: Sums) -> Tensor:
+    return sums.gram.diagonal(0, 1, 2)[:, 1:] - sums.gram[:, 0, 1:].square() / sums.gram[:, 0, :1]
+
+
+def _close_sums(pieces: Rows) -> Sums:
+    """`sums_of`, taken again about the mean where a light, wild first row cost them their digits."""
+    sums = sums_of(pieces, pieces.device)
+    if pieces.weights is None:
+        return sums
+    if len(lost := (_centred_squares(sums) < sums.squares * _LEAST_LEFT).any(1).nonzero()[:, 0]):
+        centre, identity = means_of(taken(sums, lost)), torch.diag_embed(torch.ones_like(sums.gram[lost, 0]))
+        gram = projected_gram(pieces.take(lost), centre, identity)
+        sums.shift[lost], sums.gram[lost], sums.squares[lost] = centre, gram, gram.diagonal(0, 1, 2)[:, 1:]
+    return sums
+
+
 def _sums(rows: Rows, owners: Tensor, firsts: Tensor) -> Sums:
     """Of the folds that begin `firsts` rows into their `owners`, and end where the next begin."""
     pieces = rows.take(owners)
@@ -39,7 +63,7 @@ def _sums(rows: Rows, owners: Tensor, firsts: Tensor) -> Sums:
     starts = starts + firsts
     stops = torch.cat([torch.where(owners[1:] == owners[:-1], starts[1:], stops[:-1]), stops[-1:]])
     longest = int((stops - starts).max()) if len(owners) else 0
-    return sums_of(pieces._replace(starts=starts, stops=stops, longest=longest), rows.device)
+    return _close_sums(pieces._replace(starts=starts, stops=stops, longest=longest))
 
 
 def _alike(rows: Rows, ends: list[int]) -> Folds:
@@ -56,7 +80,7 @@ def _alike(rows: Rows, ends: list[int]) -> Folds:
         every[:-1, None] * 0 + bounds[1:],
     )
     owners, starts, stops, offsets = (torch.as_tensor(own.reshape(-1)) for own in (*tables, every * count))
-    sums = sums_of(rows._replace(problems=owners, starts=starts, stops=stops, longest=longest), rows.device)
+    sums = _close_sums(rows._replace(problems=owners, starts=starts, stops=stops, longest=longest))
     return Folds(sums, owners, offsets, kernels_for(rows.device).merge(sums, rows.n_items))
 
 
@@ -119,47 +143,146 @@ def by_label(rows: Rows) -> Folds:
     return _listed(rows, owners, torch.cat([every * 0, firsts[firsts > 0]])[order])
 
 
+def _about_mean(pieces: Sums, owners: Tensor, n_owners: int) -> Sums:
+    """`merged`, about the mean: the first piece may be light, and far from the others."""
+    return merged(rebased(pieces, means_of(merged(pieces, owners, n_owners))[owners]), owners, n_owners)
+
+
 def _merged_others(folds: Folds, some: Tensor) -> Sums:
     """The sums of the others of `some` folds, added up. Each must have others."""
     firsts = folds.offsets[folds.owners[some]]
     counts = folds.offsets[folds.owners[some] + 1] - firsts - 1
     owners = torch.repeat_interleave(counts)
     pieces = torch.arange(len(owners), device=owners.device) + (firsts + counts - counts.cumsum(0))[owners]
-    return merged(taken(folds.sums, pieces + (pieces >= some[owners])), owners, len(some))
+    return _about_mean(taken(folds.sums, pieces + (pieces >= some[owners])), owners, len(some))
 
 
 def _others(folds: Folds) -> Sums:
     """For each fold, the sums of its item's others. A column that is constant there comes out exactly so."""
-    totals = taken(folds.totals, folds.owners)
+    totals = taken(_about_mean(folds.sums, folds.owners, len(folds.totals.n_obs)), folds.owners)
     rest = totals._replace(
         gram=totals.gram - rebased(folds.sums, totals.shift).gram, n_obs=totals.n_obs - folds.sums.n_obs
     )
     rest = rebased(rest, means_of(rest))
     # A fold with an outlier, or with nearly all the weight, takes the others' digits with it.
     wholes, counts = torch.cat([totals.gram[:, :1, 0], totals.squares], 1), folds.offsets.diff()[folds.owners]
-    is_lost = ~(rest.gram.diagonal(0, 1, 2) >= wholes * _LEAST_LEFT).all(1) & (rest.n_obs > 0)
+    is_lost = ~(rest.gram.diagonal(0, 1, 2) >= wholes * _LEAST_OTHERS).all(1) & (rest.n_obs > 0)
     if len(lost := is_lost.nonzero()[:, 0]):
         for some in lost.split(max(1, _MERGED_BYTES // (rest.gram[0].nbytes * int(counts[lost].max())))):
-            own = _merged_others(folds, some)
-            put(rest, some, rebased(own, means_of(own)))
+            put(rest, some, _merged_others(folds, some))
     varies = rest.gram.diagonal(0, 1, 2)[:, 1:] > rest.squares * _LEAST_CENTRED
     rest.gram[:, 1:, 1:] *= varies[:, :, None] & varies[:, None]
     rest.gram[:, 0, 1:] = rest.gram[:, 1:, 0] = 0.0
     return rest._replace(squares=rest.gram.diagonal(0, 1, 2)[:, 1:].contiguous())
 
 
-def limited_losses(folds: Folds, rules: Iterable[Rule]) -> tuple[Tensor, Tensor]:
-    """The weighted mean squared error under each of the `rules`, which have limits, (items, K); and whether
-    any of an item's fits fell short."""
-    rest, own, n_items = _others(folds), folds.sums, len(folds.totals.n_obs)
-    columns, is_short = [], torch.zeros_like(own.poisoned)
-    for rule in rules:
-        fits = kernels_for(own.gram.device).factor_limited(
-            rest, rule.take(folds.owners)._replace(min_obs=1, precise=True)
+def _scales(sums: Sums, intercept: bool) -> Tensor:
+    """(items, d + 1): the squares that each column's rounding is a share of, in a fit."""
+    return sums.squares if intercept else sums.squares + means_of(sums).square() * sums.gram[:, 0, :1]
+
+
+def _voided(loss: Tensor, folds: Folds) -> Tensor:
+    """All NaN for an item if any is not finite, and all infinite if it is poisoned or has one fold."""
+    if not (quiet(loss) < math.inf).all():
+        loss[~(loss.amax(1) < math.inf)] = math.nan
+    is_whole = quiet(folds.sums.n_obs) == quiet(folds.totals.n_obs)[quiet(folds.owners)]
+    quiet(loss)[quiet(folds.owners)[is_whole]] = quiet(loss)[quiet(folds.totals.poisoned)] = math.inf
+    return loss
+
+
+def ridge_losses(folds: Folds, grid: Tensor, intercept: bool) -> Tensor:
+    """The weighted mean squared error at each ridge, (items, K); NaN where the moments lack the digits."""
+    totals, fold_losses = folds.totals, kernels_for(grid.device).fold_losses
+    loss = fold_losses(totals, folds.sums, folds.offsets, grid, intercept)
+    xp: Any = np if grid.is_cpu else torch  # as in `quiet`
+    scales, least = quiet(_scales(totals, intercept)), float(grid.min())
+    with np.errstate(all="ignore"):
+        shares = (
+            scales[:, -1]
+            * _LEAST_PRODUCT
+            / (xp.amin(quiet(loss), 1) * quiet(totals.gram)[:, 0, 0] + SMALLEST_SQUARES)
         )
+        margins = scales[:, :-1] * shares.clip(_LEAST_EIGENVALUE)[:, None]
+    if not (margins <= least).all():
+        # The kernel gives NaN unless each training set's moments, less the margins, are positive definite.
+        lowered = totals._replace(gram=totals.gram.clone())
+        lowered.gram.diagonal(0, 1, 2)[:, 1:-1] -= torch.as_tensor(margins)
+        ridge = grid.new_tensor([max(least, SMALLEST_SQUARES)])
+        loss[fold_losses(lowered, folds.sums, folds.offsets, ridge, intercept)[:, 0].isnan()] = math.nan
+    # It takes each training set for all the folds less one, which may have nearly all the weight.
+    owners, weights = quiet(folds.owners), quiet(totals.gram)[:, 0, 0]
+    quiet(loss)[owners[quiet(folds.sums.gram)[:, 0, 0] > (weights * (1 - _LEAST_LEFT))[owners]]] = math.nan
+    return _voided(loss, folds)
+
+
+def _products(sums: Sums, centre: Tensor) -> Tensor:
+    """(items, d + 1, d + 1): the moments of x and y about `centre`."""
+    return rebased(sums, centre).gram[:, 1:, 1:]
+
+
+def _errors(gram: Tensor, held: Tensor, weight: Tensor, coef: Tensor, rule: Rule) -> Tensor:
+    """What rounding may add to each fold's loss, from the `_products` of the others and of their own.
+
+    It tilts each slope, and the coefficients that no limit holds firmly follow as far as the curvature lets
+    them. Equal optima are no error, but a penalty that should choose among them and is lost in rounding is.
+    """
+    assert rule.limits is not None
+    low, high, lasso, total = rule.limits.split([coef.shape[1], coef.shape[1], 1, 1], 1)
+    ridge, lasso = coef.new_zeros(1, 1) if rule.ridge is None else rule.ridge[:, None], lasso * weight
+    factors, norms = torch.nn.functional.pad(-coef, (0, 1), value=1.0), gram.diagonal(0, 1, 2).sqrt()
+    terms = norms[:, :-1] * (factors.abs() * norms).sum(1, True)
+    slopes, flat = ridge * coef - (gram[:, :-1] @ factors[:, :, None])[:, :, 0], terms * _FLAT
+    rises = (coef < high) & (slopes + lasso.where(coef >= 0, -lasso) <= flat)
+    falls = (coef > low) & (slopes + lasso.where(coef > 0, -lasso) >= -flat)
+    is_faint = (ridge + lasso > 0) & (lasso * _MOST_ERROR <= flat)
+    is_open = ((coef > low) & (coef < high) & (coef != 0)) | ((rises | falls) & is_faint)
+    squares = (norms[:, :-1].square() + ridge).where(is_open & (norms[:, :-1] > 0), math.inf)
+    # As in the kernel, a constant added to every entry stands for the sum.
+    lift = squares.amin(1, True).nan_to_num(posinf=0.0) * ~total.isnan()
+    unit = (squares + lift).rsqrt()
+    scaled = (gram[:, :-1, :-1] + lift[:, :, None]) * unit[:, :, None] * unit[:, None]
+    scaled.diagonal(0, 1, 2).fill_(1 + _FLAT)
+    tilts = torch.diag_embed(unit * terms * _ROUNDING)
+    moves = torch.cholesky_solve(tilts, torch.linalg.cholesky_ex(scaled).L).mul_(unit[:, :, None])
+    pulls = (held[:, :-1] @ factors[:, :, None]).mT @ moves
+    return 2 * pulls.norm(dim=(1, 2)) + (held[:, :-1, :-1] @ moves).mul_(moves).sum((1, 2)).abs()
+
+
+def limited_losses(folds: Folds, rules: Iterable[Rule], least: Rule, loss: Tensor) -> Tensor:
+    """Fill `loss`, (items, K), like `ridge_losses` for each of the `rules`, which have limits and no less
+    of a ridge than `least`. Returns whether any of an item's fits fell short."""
+    if least.intercept:  # about zero, a large mean would take the digits of each intercept
+        origin = means_of(folds.totals)
+        folds = folds._replace(
+            sums=folds.sums._replace(shift=folds.sums.shift - origin[folds.owners]),
+            totals=folds.totals._replace(shift=folds.totals.shift - origin),
+        )
+    rest, own, n_items = _others(folds), folds.sums, len(folds.totals.n_obs)
+    is_short, is_empty, weight = torch.zeros_like(own.poisoned), own.n_obs == 0, folds.totals.gram[:, 0, 0]
+    centre = rest.shift * least.intercept
+    # Only a training set that is nearly singular, or a y that is far from zero, can put a loss in doubt.
+    lowered, spread = _products(rest, centre), _centred_squares(folds.totals)[:, -1]
+    margins = (lowered[:, -1, -1] / spread[folds.owners]).nan_to_num(1.0).clamp(min=1.0).sqrt() * _LEAST_LEFT
+    lowered = lowered[:, :-1, :-1]
+    diagonal = lowered.diagonal(0, 1, 2).mul_(1 - margins[:, None]).add_(SMALLEST_SQUARES)
+    diagonal += 0.0 if least.ridge is None else least.ridge[folds.owners, None]
+    doubted = ((torch.linalg.cholesky_ex(lowered).info != 0) & ~is_empty).nonzero()[:, 0]
+    products = [_products(taken(sums, doubted), centre[doubted]) for sums in (rest, own)]
+    floor, norms = spread * _LEAST_LOSS, own.gram[doubted].diagonal(0, 1, 2).sqrt()
+    for column, rule in zip(loss.T, rules, strict=True):
+        rule = rule.take(folds.owners)._replace(min_obs=1, precise=True)
+        fits = kernels_for(own.gram.device).factor_limited(rest, rule)
         is_short |= fits.status == NOT_CONVERGED
         factors = residual_factors(fits.params, own.shift, rule.intercept)
         losses = ((own.gram @ factors[:, :, None])[:, :, 0] * factors).sum(1).clamp_(min=0.0)
-        columns.append(by_owner(losses.masked_fill_(own.n_obs == 0, 0.0), folds.owners, n_items))
-    n_short = by_owner((is_short & (own.n_obs > 0)).double(), folds.owners, n_items)
-    return torch.stack(columns, 1).div_(folds.totals.gram[:, :1, 0]), n_short > 0
+        sums = by_owner(losses.masked_fill_(is_empty, 0.0), folds.owners, n_items)
+        if len(doubted):
+            coef, errors = fits.params[doubted, int(rule.intercept) :], torch.zeros_like(losses)
+            errors[doubted] = (factors[doubted] * norms).abs().sum(1).square() * _ROUNDING + _errors(
+                products[0], products[1], rest.gram[doubted, 0, :1], coef, rule.take(doubted)
+            )
+            errors = by_owner(errors.masked_fill_(is_short, 0.0), folds.owners, n_items)
+            sums = sums.where((errors <= (sums + floor) * _MOST_ERROR) | (floor == 0), math.nan)
+        column.copy_(sums / weight)
+    _voided(loss, folds)
+    return by_owner((is_short & ~is_empty).double(), folds.owners, n_items) > 0

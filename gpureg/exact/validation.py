@@ -9,11 +9,10 @@ from torch import Tensor
 from ..algebra import folds as by_moments
 from ..algebra.blocks import has_one_design
 from ..algebra.data import Data
+from ..algebra.held_out import Validation
 from ..algebra.local import LocalData
-from ..algebra.spectral import spectral_losses
 from ..algebra.sums import sums_bytes
 from ..core.arrays import quiet, unexpanded
-from ..core.backends import kernels_for
 from ..core.chunks import map_items
 from ..core.operators import records_gradients
 from ..core.records import mapped, put
@@ -22,7 +21,7 @@ from ..inputs.shapes import check_width
 from ..inputs.spec import Inputs, Spec
 from ..kernels.records import Rule, Solution, Sums
 from ..kernels.rows import Rows
-from ..kernels.rules import NOT_CONVERGED, OK, TOO_FEW_ROWS
+from ..kernels.rules import ILL_CONDITIONED, NOT_CONVERGED, OK, TOO_FEW_ROWS
 from ..results.fit import Fit, fit_of
 from ..results.values import Tuning, values_of
 from .local import solve_any
@@ -67,9 +66,7 @@ class Search(NamedTuple):
 
     def _best(self, loss: Tensor) -> Tensor:
         """The first of equals, and of none."""
-        own = quiet(loss)
-        places = (own if (own >= 0).all() else quiet(loss.nan_to_num(math.inf))).argmin(1)
-        return torch.as_tensor(quiet(loss.new_tensor(self.grid))[places])
+        return torch.as_tensor(quiet(loss.new_tensor(self.grid))[quiet(loss).argmin(1)])
 
     def _by_moments(self, problems: Problems, solves: bool) -> _Found:
         def job(rows: Rows, items: slice) -> _Found:
@@ -84,15 +81,12 @@ class Search(NamedTuple):
             )
             is_short = None
             if rule.limits is None:
-                loss = kernels_for(rows.device).fold_losses(
-                    folds.totals, folds.sums, folds.offsets, grid, rule.intercept
-                )
-                if not (quiet(loss) >= 0).all():  # NaN is then left only where the rows could do better
-                    loss[(folds.totals.n_obs < rule.min_obs) | folds.totals.poisoned.bool()] = math.inf
+                loss = by_moments.ridge_losses(folds, grid, rule.intercept)
             else:
-                loss, is_short = by_moments.limited_losses(
-                    folds, (self._at(rule, value.expand(rows.n_items)) for value in grid)
-                )
+                loss, least = grid.new_empty(rows.n_items, len(grid)), grid.min().expand(rows.n_items)
+                rules = (self._at(rule, value.expand(rows.n_items)) for value in grid)
+                is_short = by_moments.limited_losses(folds, rules, self._at(rule, least), loss)
+            quiet(loss)[quiet(folds.totals.n_obs) < rule.min_obs] = math.inf
             data, rule = _Summed(rows._replace(labels=None), folds.totals), self._at(rule, self._best(loss))
             return _Found(loss, solve_data(data, rule, problems.spec) if solves else None, is_short)
 
@@ -106,20 +100,21 @@ class Search(NamedTuple):
         costs = {"item_bytes": item_bytes, "row_bytes": 48 if self.n_folds is None else 12 + rows.n_features}
         return map_items(rows, problems.device, job, passes=2 + len(self.grid) / 4, **costs)  # type: ignore[arg-type]
 
-    def _by_spectrum(self, problems: Problems, only: Tensor | None = None) -> Tensor:
-        grid = torch.tensor(self.grid, dtype=torch.float64)
-        return spectral_losses(problems.rows, problems.device, grid, self.n_folds, problems.intercept, only)
-
     def _found(self, problems: Problems, solves: bool) -> _Found:
-        """Where moments leave a ridge too few digits, the decomposition takes their place."""
+        """Moments, singular values and elimination each take the problems that the last left too few digits.
+
+        A problem's losses are all NaN if none could give them, and all infinite if it cannot be validated.
+        """
+        rows, grid = problems.rows, torch.tensor(self.grid, dtype=torch.float64, device=problems.device)
         if self._is_spectral(problems):
-            return _Found(self._by_spectrum(problems))
-        found = self._by_moments(problems, solves)
-        if problems.limits is not None or (quiet(found.loss) >= 0).all():
-            return found
-        is_lost = found.loss.isnan().any(1)
-        loss = self._by_spectrum(problems, is_lost).where(is_lost[:, None], found.loss)
-        return _Found(loss, found.solution if self._best(loss).equal(self._best(found.loss)) else None)
+            found = _Found(grid.new_full((rows.n_items, len(grid)), math.nan, device=rows.device))
+        else:
+            found = self._by_moments(problems, solves)
+        for eliminates in (False, True) if problems.limits is None else ():
+            if (is_lost := torch.as_tensor(~(quiet(found.loss)[:, 0] >= 0))).any():
+                Validation(grid, self.n_folds, problems.intercept, eliminates).fill(found.loss, rows, is_lost)
+                found = _Found(found.loss)
+        return found
 
     def _is_spectral(self, problems: Problems) -> bool:
         rows = problems.rows
@@ -174,7 +169,9 @@ class Search(NamedTuple):
             loss, solution, is_short = search._found(plain, not is_recorded)
         best = self._best(loss)
         values = values_of(solution or self._solved(problems, best, is_recorded), None)
-        values = values.failed(torch.as_tensor(~(quiet(loss) < math.inf).any(1)), TOO_FEW_ROWS)
+        values = values.failed(loss[:, 0] == math.inf, TOO_FEW_ROWS).failed(
+            loss[:, 0].isnan(), ILL_CONDITIONED
+        )
         if is_short is not None:
             values = values._replace(
                 status=values.status.masked_fill(is_short & (values.status == OK), NOT_CONVERGED)
