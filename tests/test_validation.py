@@ -19,6 +19,7 @@ from sklearn.model_selection import KFold
 import gpureg
 from gpureg import Status, fit, fit_cv, fit_frame, fit_xarray
 from gpureg.algebra import blocks, elimination, spectral
+from gpureg.algebra import folds as by_moments
 from gpureg.exact import validation
 
 GRID = [0.01, 3.0, 0.3, 30.0, 1000.0]
@@ -404,6 +405,24 @@ def test_a_loss_that_overflows(compiled_target, rng, method, options):
     X, y = noisy_problems(rng, (2, 24), 2)
     result = compiled_target.run(fit_cv, X, y * [[1e170], [1]], **options)
     assert result.status.tolist() == [Status.ILL_CONDITIONED, Status.OK] and np.isnan(result.cv_loss[0]).all()
+
+
+@pytest.mark.parametrize("tuned", ["ridge", "lasso"])
+@pytest.mark.parametrize("folds", [7, np.arange(24) % 5])
+@pytest.mark.parametrize("groups", [None, np.zeros(24)])
+def test_more_folds_than_memory_holds(compiled_target, rng, monkeypatch, tuned, folds, groups):
+    monkeypatch.setattr(by_moments, "_ITEM_BYTES", 0)
+    X, y = noisy_problems(rng, (24,), 3)
+    y[[0, 9]] = np.nan
+    result = compiled_target.run(fit_cv, X, y, folds=folds, groups=groups, **{tuned: GRID})
+    assert_like_refitting(result if groups is None else result[0], X, y, np.ones(24), folds, tuned)
+
+
+def test_a_light_wild_row_does_not_make_each_fold_add_up_the_others(rng, monkeypatch):
+    monkeypatch.setattr(by_moments, "_merged_others", None)
+    (X, y), weights = noisy_problems(rng, (24,), 3), np.ones(24)
+    X[0], weights[0] = 1e9, 1e-20
+    assert fit_cv(X, y, lasso=GRID, weights=weights, folds=24).ok
 
 
 def test_odd_folds(rng):

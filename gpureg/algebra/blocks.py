@@ -114,7 +114,11 @@ def _shared(rows: Rows, device: torch.device, budget: float, every: Tensor) -> t
     )
     design = Rows(x, rows.y.new_zeros(1, rows.longest), weights, 0, rows.omit_nan)  # type: ignore[arg-type]
     x, _, weights, poisoned = _cleaned(design, None, device)
-    step, used = max(1, int(min(budget / (8 * max(1, rows.longest)), rows.n_items))), weights[0] > 0
+    # A target has a value for each row, and gets a coefficient for each column.
+    step, used = (
+        max(1, int(min(budget / max(8 * rows.longest, rows.n_features, 1), rows.n_items))),
+        weights[0] > 0,
+    )
     is_whole = bool(used.all())
 
     def y_of(items: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """Held-out losses from the moments of each fold, which one pass over the rows gives."""
 
 import math
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from ..core.arrays import quiet
 from ..core.backends import kernels_for
-from ..core.records import put, taken
+from ..core.records import mapped, put, taken
 from ..core.sorting import sorted_by
 from ..core.staging import row_numbers
 from ..inputs.gaps import used_rows
@@ -20,7 +21,7 @@ from ..kernels.rules import NOT_CONVERGED, SMALLEST_SQUARES
 from .held_out import fold_starts
 from .limited import residual_factors
 from .projection import projected_gram
-from .sums import by_owner, means_of, merged, rebased, sums_of
+from .sums import by_owner, means_of, merged, rebased, sums_bytes, sums_of
 
 _LEAST_CENTRED = 2.0**-42  # of the squares that a column's came from; what is less may be their rounding
 _LEAST_LEFT = 2.0**-20  # of a sum of squares or weights: the least that a difference may leave
@@ -30,7 +31,7 @@ _LEAST_OTHERS = 2.0**-6  # the same for the other folds, which can be added up i
 _LEAST_EIGENVALUE, _LEAST_PRODUCT = 2.0**-26, 2.0**-30
 _ROUNDING, _FLAT = 2.0**-50, 2.0**-44  # of its terms: the error of a sum, and a slope that may count as none
 _MOST_ERROR, _LEAST_LOSS = 2.0**-19, 2.0**-20  # of a loss; and of y's squares, the least that counts for that
-_MERGED_BYTES = 1 << 24  # of sums at once
+_MERGED_BYTES, _ITEM_BYTES = 1 << 24, 1 << 25  # of sums at once: to add up, and of one item
 
 
 class Folds(NamedTuple):
@@ -38,6 +39,15 @@ class Folds(NamedTuple):
     owners: Tensor  # the item of each, in order. Every item has one at least.
     offsets: Tensor  # (items + 1,): where each item's begin
     totals: Sums  # of each item
+    is_part: bool = False  # then the first and the last fold stand for all that are not held out this time
+
+    def held(self) -> Sums:
+        """The sums, which are empty for a fold that is not held out."""
+        if not self.is_part:
+            return self.sums
+        sums = mapped(Tensor.clone, self.sums)
+        sums.gram[[0, -1]], sums.n_obs[[0, -1]] = 0.0, 0
+        return sums
 
 
 def _centred_squares(sums: Sums) -> Tensor:
@@ -99,7 +109,18 @@ def _used(rows: Rows, items: Tensor) -> Tensor:
     return used_rows(Rows(rows.x[numbers], rows.y[numbers], weights, len(numbers)))
 
 
-def in_blocks(rows: Rows, n_folds: int) -> Folds:
+def _block_starts(rows: Rows, items: Tensor, n_folds: int) -> Tensor:
+    """(items, folds): the rows, used or not, before each block of used ones."""
+    counts, lengths = (
+        torch.nn.functional.pad(_used(rows, items), (1, 0)).cumsum(0),
+        rows.lengths()[items, None],
+    )
+    before = lengths.cumsum(0) - lengths
+    wanted = counts[before] + fold_starts((counts[before + lengths] - counts[before])[:, 0], n_folds)
+    return (torch.searchsorted(counts[1:], wanted, right=True) - before).clamp_(max=lengths)
+
+
+def _in_blocks(rows: Rows, n_folds: int) -> Folds:
     """Consecutive blocks of each item's used rows. Only an item with gaps is read again."""
     if rows.starts is None:
         folds = _alike(rows, [*fold_starts(torch.tensor(rows.longest), n_folds).tolist(), rows.longest])
@@ -108,27 +129,15 @@ def in_blocks(rows: Rows, n_folds: int) -> Folds:
     else:
         owners = torch.arange(rows.n_items, device=rows.device).repeat_interleave(n_folds)
         folds = _listed(rows, owners, fold_starts(rows.lengths(), n_folds).flatten())
-    lengths = rows.lengths()
-    if len(items := (folds.totals.n_obs != lengths).nonzero()[:, 0]):
-        counts, lengths, n_obs = _used(rows, items).cumsum(0), lengths[items], folds.totals.n_obs[items]
-        before = lengths.cumsum(0) - lengths
-        wanted = torch.nn.functional.pad(counts, (1, 0))[before, None] + fold_starts(n_obs, n_folds)
-        firsts = (torch.searchsorted(counts, wanted, right=True) - before[:, None]).clamp_(
-            max=lengths[:, None]
-        )
+    if len(items := (folds.totals.n_obs != rows.lengths()).nonzero()[:, 0]):
+        firsts = _block_starts(rows, items, n_folds)
         places = (items[:, None] * n_folds + torch.arange(n_folds, device=rows.device)).flatten()
         put(folds.sums, places, _sums(rows, folds.owners[places], firsts.flatten()))
     return folds
 
 
-def by_label(rows: Rows) -> Folds:
-    assert rows.labels is not None
-    labels, is_dense = rows.labels[..., 0], rows.starts is None
-    is_shared, rows = rows.shares(labels), sorted_by(rows, labels)._replace(labels=None)
-    if is_shared and labels.numel():
-        return _alike(
-            rows, [0, *labels[(0,) * (labels.ndim - 1)].unique(return_counts=True)[1].cumsum(0).tolist()]
-        )
+def _label_starts(rows: Rows, labels: Tensor, is_dense: bool) -> tuple[Tensor, Tensor]:
+    """For `rows` sorted by their `labels`: the item of each fold, and its rows before that fold."""
     ranked, lengths = (
         labels.sort().values.flatten() if is_dense else labels[row_numbers(rows)],
         rows.lengths(),
@@ -140,7 +149,33 @@ def by_label(rows: Rows) -> Folds:
     )
     firsts = changes - before[owners]
     owners, order = torch.cat([every, owners[firsts > 0]]).sort(stable=True)
-    return _listed(rows, owners, torch.cat([every * 0, firsts[firsts > 0]])[order])
+    return owners, torch.cat([every * 0, firsts[firsts > 0]])[order]
+
+
+def _in_parts(rows: Rows, firsts: Tensor, most: int) -> Iterator[Folds]:
+    """The folds of one item, `most` at a time."""
+    firsts = torch.cat([firsts, rows.lengths()])
+    for first in range(0, len(firsts) - 1, most):
+        own = torch.nn.functional.pad(firsts[first : first + most + 1], (1, 0))
+        yield _listed(rows, own * 0, own)._replace(is_part=True)
+
+
+def folds_of(rows: Rows, n_folds: int | None) -> Iterable[Folds]:
+    """So many blocks, or else by label. An item with too many comes in parts, whose losses add up."""
+    most = max(2, _ITEM_BYTES // sums_bytes(rows)) if rows.n_items == 1 else sys.maxsize
+    if n_folds is not None:
+        if n_folds <= most:
+            return [_in_blocks(rows, n_folds)]
+        return _in_parts(rows, _block_starts(rows, rows.lengths() * 0, n_folds)[0], most)
+    assert rows.labels is not None
+    labels, is_dense = rows.labels[..., 0], rows.starts is None
+    is_shared, rows = rows.shares(labels) and labels.numel(), sorted_by(rows, labels)._replace(labels=None)
+    if is_shared:
+        ends = labels[(0,) * (labels.ndim - 1)].unique(return_counts=True)[1].cumsum(0)
+        ends = torch.nn.functional.pad(ends, (1, 0))
+        return [_alike(rows, ends.tolist())] if len(ends) <= most + 1 else _in_parts(rows, ends[:-1], most)
+    owners, firsts = _label_starts(rows, labels, is_dense)
+    return [_listed(rows, owners, firsts)] if len(owners) <= most else _in_parts(rows, firsts, most)
 
 
 def _about_mean(pieces: Sums, owners: Tensor, n_owners: int) -> Sums:
@@ -185,15 +220,15 @@ def _voided(loss: Tensor, folds: Folds) -> Tensor:
     """All NaN for an item if any is not finite, and all infinite if it is poisoned or has one fold."""
     if not (quiet(loss) < math.inf).all():
         loss[~(loss.amax(1) < math.inf)] = math.nan
-    is_whole = quiet(folds.sums.n_obs) == quiet(folds.totals.n_obs)[quiet(folds.owners)]
+    is_whole = quiet(folds.held().n_obs) == quiet(folds.totals.n_obs)[quiet(folds.owners)]
     quiet(loss)[quiet(folds.owners)[is_whole]] = quiet(loss)[quiet(folds.totals.poisoned)] = math.inf
     return loss
 
 
 def ridge_losses(folds: Folds, grid: Tensor, intercept: bool) -> Tensor:
     """The weighted mean squared error at each ridge, (items, K); NaN where the moments lack the digits."""
-    totals, fold_losses = folds.totals, kernels_for(grid.device).fold_losses
-    loss = fold_losses(totals, folds.sums, folds.offsets, grid, intercept)
+    totals, held, fold_losses = folds.totals, folds.held(), kernels_for(grid.device).fold_losses
+    loss = fold_losses(totals, held, folds.offsets, grid, intercept)
     xp: Any = np if grid.is_cpu else torch  # as in `quiet`
     scales, least = quiet(_scales(totals, intercept)), float(grid.min())
     with np.errstate(all="ignore"):
@@ -208,10 +243,10 @@ def ridge_losses(folds: Folds, grid: Tensor, intercept: bool) -> Tensor:
         lowered = totals._replace(gram=totals.gram.clone())
         lowered.gram.diagonal(0, 1, 2)[:, 1:-1] -= torch.as_tensor(margins)
         ridge = grid.new_tensor([max(least, SMALLEST_SQUARES)])
-        loss[fold_losses(lowered, folds.sums, folds.offsets, ridge, intercept)[:, 0].isnan()] = math.nan
+        loss[fold_losses(lowered, held, folds.offsets, ridge, intercept)[:, 0].isnan()] = math.nan
     # It takes each training set for all the folds less one, which may have nearly all the weight.
     owners, weights = quiet(folds.owners), quiet(totals.gram)[:, 0, 0]
-    quiet(loss)[owners[quiet(folds.sums.gram)[:, 0, 0] > (weights * (1 - _LEAST_LEFT))[owners]]] = math.nan
+    quiet(loss)[owners[quiet(held.gram)[:, 0, 0] > (weights * (1 - _LEAST_LEFT))[owners]]] = math.nan
     return _voided(loss, folds)
 
 
@@ -248,16 +283,16 @@ def _errors(gram: Tensor, held: Tensor, weight: Tensor, coef: Tensor, rule: Rule
     return 2 * pulls.norm(dim=(1, 2)) + (held[:, :-1, :-1] @ moves).mul_(moves).sum((1, 2)).abs()
 
 
-def limited_losses(folds: Folds, rules: Iterable[Rule], least: Rule, loss: Tensor) -> Tensor:
-    """Fill `loss`, (items, K), like `ridge_losses` for each of the `rules`, which have limits and no less
-    of a ridge than `least`. Returns whether any of an item's fits fell short."""
+def limited_losses(folds: Folds, grid: Tensor, rule_at: Callable[[Tensor], Rule]) -> tuple[Tensor, Tensor]:
+    """As `ridge_losses`, under a rule with limits at each value; and whether a fit fell short."""
+    least, loss = rule_at(grid.min()), grid.new_empty(len(folds.totals.n_obs), len(grid))
     if least.intercept:  # about zero, a large mean would take the digits of each intercept
         origin = means_of(folds.totals)
         folds = folds._replace(
             sums=folds.sums._replace(shift=folds.sums.shift - origin[folds.owners]),
             totals=folds.totals._replace(shift=folds.totals.shift - origin),
         )
-    rest, own, n_items = _others(folds), folds.sums, len(folds.totals.n_obs)
+    rest, own, n_items = _others(folds), folds.held(), len(folds.totals.n_obs)
     is_short, is_empty, weight = torch.zeros_like(own.poisoned), own.n_obs == 0, folds.totals.gram[:, 0, 0]
     centre = rest.shift * least.intercept
     # Only a training set that is nearly singular, or a y that is far from zero, can put a loss in doubt.
@@ -269,8 +304,8 @@ def limited_losses(folds: Folds, rules: Iterable[Rule], least: Rule, loss: Tenso
     doubted = ((torch.linalg.cholesky_ex(lowered).info != 0) & ~is_empty).nonzero()[:, 0]
     products = [_products(taken(sums, doubted), centre[doubted]) for sums in (rest, own)]
     floor, norms = spread * _LEAST_LOSS, own.gram[doubted].diagonal(0, 1, 2).sqrt()
-    for column, rule in zip(loss.T, rules, strict=True):
-        rule = rule.take(folds.owners)._replace(min_obs=1, precise=True)
+    for column, value in zip(loss.T, grid, strict=True):
+        rule = rule_at(value).take(folds.owners)._replace(min_obs=1, precise=True)
         fits = kernels_for(own.gram.device).factor_limited(rest, rule)
         is_short |= fits.status == NOT_CONVERGED
         factors = residual_factors(fits.params, own.shift, rule.intercept)
@@ -284,5 +319,4 @@ def limited_losses(folds: Folds, rules: Iterable[Rule], least: Rule, loss: Tenso
             errors = by_owner(errors.masked_fill_(is_short, 0.0), folds.owners, n_items)
             sums = sums.where((errors <= (sums + floor) * _MOST_ERROR) | (floor == 0), math.nan)
         column.copy_(sums / weight)
-    _voided(loss, folds)
-    return by_owner((is_short & ~is_empty).double(), folds.owners, n_items) > 0
+    return _voided(loss, folds), by_owner((is_short & ~is_empty).double(), folds.owners, n_items) > 0

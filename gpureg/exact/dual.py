@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from ..algebra.blocks import Block, blocks_of, centred_closely
 from ..algebra.condensing import largest_first, narrowed
 from ..core.operators import records_gradients
-from ..core.records import mapped, moved, taken
+from ..core.records import mapped, moved, put, taken
 from ..core.tracing import untraced
 from ..inputs.problems import Problems
 from ..kernels.records import Solution
@@ -102,7 +102,7 @@ def _has_constant(columns: Columns, gram: Tensor, constant: Tensor) -> Tensor:
     return found
 
 
-def _of_block(block: Block, problems: Problems) -> list[tuple[Tensor, Solution]]:
+def _of_block(block: Block, problems: Problems) -> Iterator[tuple[Tensor, Solution]]:
     assert problems.ridge is not None
     intercept, weights, least = problems.intercept, block.weights, _LEAST_PIVOTS[problems.output.dtype]
     n_obs, total = (weights > 0).sum(1), weights.sum(1, keepdim=True)
@@ -124,7 +124,6 @@ def _of_block(block: Block, problems: Problems) -> list[tuple[Tensor, Solution]]
     size = gram.detach().diagonal(0, 1, 2).sum(1)[:, None, None] / max(1, gram.shape[1])
     gram = gram + size * (constant[:, :, None] * constant[:, None] * intercept + torch.diag_embed(roots == 0))
     status = torch.where(block.poisoned, NONFINITE, (n_obs < max(1, problems.spec.min_obs)) * TOO_FEW_ROWS)
-    results = []
     for every, targets in block.targets():
         ridges = problems.ridge[every].to(gram.device)
         # Targets of one design share its factor if they share a ridge, and no gradient tells theirs apart.
@@ -153,8 +152,19 @@ def _of_block(block: Block, problems: Problems) -> list[tuple[Tensor, Solution]]
                 (1 - rss / tss).where(is_ok & (tss > 0), math.nan),
                 has_constant=None if intercept else has_constant[:, None].expand_as(codes),
             )
-            results.append((items.flatten(), mapped(lambda field: field.flatten(0, 1), solution)))
-    return results
+            yield items.flatten(), mapped(lambda field: field.flatten(0, 1), solution)
+
+
+def gathered(parts: Iterable[tuple[Tensor, Solution]], n_items: int) -> Solution:
+    """From the solutions of some items at a time."""
+    solution = None
+    for items, own in parts:
+        solution = solution or mapped(
+            lambda field: field.new_empty(n_items, *field.shape[1:]), own._replace(rounded=None)
+        )
+        put(solution, items, own)
+    assert solution is not None
+    return solution
 
 
 @untraced
@@ -164,11 +174,13 @@ def solve_dual(problems: Problems) -> Solution:
         return Solution.empty((0,), rows.n_features, problems.rule._replace(repairing=False), rows.device)
     with torch.set_grad_enabled(is_recorded):
         blocks = blocks_of(rows, problems.device, rows.longest, is_recorded)
-        found = [
+        found = (
             (items.to(rows.device), moved(own, rows.device))
             for block in blocks
             for items, own in _of_block(block, problems)
-        ]
-        solution = mapped(lambda *fields: torch.cat(fields), *(own for _, own in found))
-        items = torch.cat([items for items, _ in found])
+        )
+        if not is_recorded:
+            return gathered(found, rows.n_items)
+        places, parts = zip(*found, strict=True)  # the backward pass of each `put` would cost a whole result
+        solution, items = mapped(lambda *fields: torch.cat(fields), *parts), torch.cat(places)
         return solution if bool((items.diff() > 0).all()) else taken(solution, items.argsort())

@@ -15,7 +15,7 @@ from ..algebra.sums import sums_bytes
 from ..core.arrays import quiet, unexpanded
 from ..core.chunks import map_items
 from ..core.operators import records_gradients
-from ..core.records import mapped, put
+from ..core.records import mapped
 from ..inputs.problems import Problems, problems_of
 from ..inputs.shapes import check_width
 from ..inputs.spec import Inputs, Spec
@@ -24,6 +24,7 @@ from ..kernels.rows import Rows
 from ..kernels.rules import ILL_CONDITIONED, NOT_CONVERGED, OK, TOO_FEW_ROWS
 from ..results.fit import Fit, fit_of
 from ..results.values import Tuning, values_of
+from .dual import gathered
 from .local import solve_any
 from .values import solve_data
 
@@ -74,21 +75,20 @@ class Search(NamedTuple):
                 problems.rule_for(items, rows.device),
                 torch.tensor(self.grid, dtype=torch.float64, device=rows.device),
             )
-            folds = (
-                by_moments.by_label(rows)
-                if self.n_folds is None
-                else by_moments.in_blocks(rows, self.n_folds)
-            )
-            is_short = None
-            if rule.limits is None:
-                loss = by_moments.ridge_losses(folds, grid, rule.intercept)
-            else:
-                loss, least = grid.new_empty(rows.n_items, len(grid)), grid.min().expand(rows.n_items)
-                rules = (self._at(rule, value.expand(rows.n_items)) for value in grid)
-                is_short = by_moments.limited_losses(folds, rules, self._at(rule, least), loss)
+            loss, is_short = None, None
+            for folds in by_moments.folds_of(rows, self.n_folds):
+                if rule.limits is None:
+                    own = by_moments.ridge_losses(folds, grid, rule.intercept)
+                else:
+                    own, short = by_moments.limited_losses(
+                        folds, grid, lambda value: self._at(rule, value.expand(rows.n_items))
+                    )
+                    is_short = short if is_short is None else short | is_short
+                loss = own if loss is None else own + loss
+            assert loss is not None
             quiet(loss)[quiet(folds.totals.n_obs) < rule.min_obs] = math.inf
-            data, rule = _Summed(rows._replace(labels=None), folds.totals), self._at(rule, self._best(loss))
-            return _Found(loss, solve_data(data, rule, problems.spec) if solves else None, is_short)
+            data, best = _Summed(rows._replace(labels=None), folds.totals), self._at(rule, self._best(loss))
+            return _Found(loss, solve_data(data, best, problems.spec) if solves else None, is_short)
 
         rows = problems.rows
         n_folds = self.n_folds or 1
@@ -136,21 +136,18 @@ class Search(NamedTuple):
             or problems.origin is not None
         ):
             return solve_any(problems)
-        solution, first = None, (0,) * (rows.y.ndim - 1)
-        for value in best.unique():
-            for items in (best == value).nonzero()[:, 0].split(max(1, (1 << 25) // max(1, rows.longest))):
-                y = rows.y[torch.unravel_index(items, rows.y.shape[:-1])]
-                x = rows.x[first].expand(*y.shape, -1)
-                weights = None if rows.weights is None else rows.weights[first].expand_as(y)
-                own = solve_any(
-                    problems._replace(rows=rows._replace(x=x, y=y, weights=weights), ridge=best[items])
-                )
-                solution = solution or mapped(
-                    lambda field: field.new_empty(len(best), *field.shape[1:]), own._replace(rounded=None)
-                )
-                put(solution, items, own)
-        assert solution is not None
-        return solution
+        first, most = (0,) * (rows.y.ndim - 1), max(1, (1 << 24) // max(rows.n_features, rows.longest))
+
+        def solved(items: Tensor) -> tuple[Tensor, Solution]:
+            y = rows.y[torch.unravel_index(items, rows.y.shape[:-1])]
+            x = rows.x[first].expand(*y.shape, -1)
+            weights = None if rows.weights is None else rows.weights[first].expand_as(y)
+            return items, solve_any(
+                problems._replace(rows=rows._replace(x=x, y=y, weights=weights), ridge=best[items])
+            )
+
+        alike = ((best == value).nonzero()[:, 0] for value in best.unique())
+        return gathered((solved(items) for own in alike for items in own.split(most)), len(best))
 
     def fit(self, inputs: Inputs, spec: Spec) -> Fit:
         spec = spec._replace(min_obs=max(spec.min_obs, self.n_folds or 2))
