@@ -309,7 +309,7 @@ def hard_problem(rng, kind):
     elif kind == "nearly exact":
         y = X.sum(1) + 1e-7 * rng.normal(size=n)
     elif kind == "large mean":
-        y = y + 1e13
+        y, weights = y + 1e13, 0.3 ** np.arange(n)
     return X, y, weights, kind != "offset"
 
 

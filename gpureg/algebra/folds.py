@@ -18,6 +18,7 @@ from ..inputs.gaps import used_rows
 from ..kernels.records import Rule, Sums
 from ..kernels.rows import Rows
 from ..kernels.rules import NOT_CONVERGED, SMALLEST_SQUARES
+from .data import factor
 from .held_out import fold_starts
 from .limited import residual_factors
 from .projection import projected_gram
@@ -26,9 +27,8 @@ from .sums import by_owner, means_of, merged, rebased, sums_bytes, sums_of
 _LEAST_CENTRED = 2.0**-42  # of the squares that a column's came from; what is less may be their rounding
 _LEAST_LEFT = 2.0**-20  # of a sum of squares or weights: the least that a difference may leave
 _LEAST_OTHERS = 2.0**-6  # the same for the other folds, which can be added up instead
-# The least eigenvalue of a training set's scaled moments that leaves a loss its digits; and the least product
-# of that and the loss's share of y's squares.
-_LEAST_EIGENVALUE, _LEAST_PRODUCT = 2.0**-26, 2.0**-30
+_LEAST_EIGENVALUE = 2.0**-26  # of a training set's scaled moments, for a loss to keep its digits
+_LEAST_SHARE = 2.0**-30  # of the square of its terms' sizes, for the same
 _ROUNDING, _FLAT = 2.0**-50, 2.0**-44  # of its terms: the error of a sum, and a slope that may count as none
 _MOST_ERROR, _LEAST_LOSS = 2.0**-19, 2.0**-20  # of a loss; and of y's squares, the least that counts for that
 _MERGED_BYTES, _ITEM_BYTES = 1 << 24, 1 << 25  # of sums at once: to add up, and of one item
@@ -178,9 +178,10 @@ def folds_of(rows: Rows, n_folds: int | None) -> Iterable[Folds]:
     return [_listed(rows, owners, firsts)] if len(owners) <= most else _in_parts(rows, firsts, most)
 
 
-def _about_mean(pieces: Sums, owners: Tensor, n_owners: int) -> Sums:
-    """`merged`, about the mean: the first piece may be light, and far from the others."""
-    return merged(rebased(pieces, means_of(merged(pieces, owners, n_owners))[owners]), owners, n_owners)
+def _about_mean(pieces: Sums, owners: Tensor, totals: Sums) -> tuple[Sums, Sums]:
+    """The pieces about the mean of their `totals`, and those again: the first may be light, and far off."""
+    pieces = rebased(pieces, means_of(totals)[owners])
+    return pieces, merged(pieces, owners, len(totals.n_obs))
 
 
 def _merged_others(folds: Folds, some: Tensor) -> Sums:
@@ -189,25 +190,26 @@ def _merged_others(folds: Folds, some: Tensor) -> Sums:
     counts = folds.offsets[folds.owners[some] + 1] - firsts - 1
     owners = torch.repeat_interleave(counts)
     pieces = torch.arange(len(owners), device=owners.device) + (firsts + counts - counts.cumsum(0))[owners]
-    return _about_mean(taken(folds.sums, pieces + (pieces >= some[owners])), owners, len(some))
+    others = taken(folds.sums, pieces + (pieces >= some[owners]))
+    return _about_mean(others, owners, merged(others, owners, len(some)))[1]
 
 
 def _others(folds: Folds) -> Sums:
     """For each fold, the sums of its item's others. A column that is constant there comes out exactly so."""
-    totals = taken(_about_mean(folds.sums, folds.owners, len(folds.totals.n_obs)), folds.owners)
-    rest = totals._replace(
-        gram=totals.gram - rebased(folds.sums, totals.shift).gram, n_obs=totals.n_obs - folds.sums.n_obs
-    )
+    own, totals = _about_mean(folds.sums, folds.owners, folds.totals)
+    totals = taken(totals, folds.owners)
+    rest = totals._replace(gram=totals.gram - own.gram, n_obs=totals.n_obs - own.n_obs)
     rest = rebased(rest, means_of(rest))
     # A fold with an outlier, or with nearly all the weight, takes the others' digits with it.
     wholes, counts = torch.cat([totals.gram[:, :1, 0], totals.squares], 1), folds.offsets.diff()[folds.owners]
     is_lost = ~(rest.gram.diagonal(0, 1, 2) >= wholes * _LEAST_OTHERS).all(1) & (rest.n_obs > 0)
     if len(lost := is_lost.nonzero()[:, 0]):
         for some in lost.split(max(1, _MERGED_BYTES // (rest.gram[0].nbytes * int(counts[lost].max())))):
-            put(rest, some, _merged_others(folds, some))
+            own = _merged_others(folds, some)
+            put(rest, some, rebased(own, means_of(own)))
     varies = rest.gram.diagonal(0, 1, 2)[:, 1:] > rest.squares * _LEAST_CENTRED
-    rest.gram[:, 1:, 1:] *= varies[:, :, None] & varies[:, None]
-    rest.gram[:, 0, 1:] = rest.gram[:, 1:, 0] = 0.0
+    varies = torch.nn.functional.pad(varies, (1, 0), value=True)
+    rest.gram.mul_(varies[:, :, None] & varies[:, None])
     return rest._replace(squares=rest.gram.diagonal(0, 1, 2)[:, 1:].contiguous())
 
 
@@ -225,25 +227,36 @@ def _voided(loss: Tensor, folds: Folds) -> Tensor:
     return loss
 
 
+def _margins(totals: Sums, loss: Tensor, ridge: Tensor, intercept: bool) -> Any:
+    """(items, d), `quiet`: how far from singular each training set must be, for a `loss` to keep its digits.
+
+    Where the fit on all rows has terms far larger than the errors, the margin itself must bound the terms.
+    """
+    rule = Rule(intercept, 0.0, True, 1, ridge.repeat(len(loss)), repairing=False)
+    coef, scales = quiet(factor(totals, rule).params)[:, int(intercept) :], quiet(_scales(totals, intercept))
+    xp: Any = np if loss.is_cpu else torch  # as in `quiet`
+    with np.errstate(all="ignore"):
+        room = (xp.amin(quiet(loss), 1) * quiet(totals.gram)[:, 0, 0] + SMALLEST_SQUARES) / _LEAST_SHARE
+        terms = (abs(coef) * scales[:, :-1] ** 0.5).sum(1) + scales[:, -1] ** 0.5
+        shares = xp.where(terms**2 <= room, 0.0, scales[:, -1] / room).clip(_LEAST_EIGENVALUE)
+        return scales[:, :-1] * shares[:, None]
+
+
 def ridge_losses(folds: Folds, grid: Tensor, intercept: bool) -> Tensor:
     """The weighted mean squared error at each ridge, (items, K); NaN where the moments lack the digits."""
     totals, held, fold_losses = folds.totals, folds.held(), kernels_for(grid.device).fold_losses
     loss = fold_losses(totals, held, folds.offsets, grid, intercept)
-    xp: Any = np if grid.is_cpu else torch  # as in `quiet`
-    scales, least = quiet(_scales(totals, intercept)), float(grid.min())
-    with np.errstate(all="ignore"):
-        shares = (
-            scales[:, -1]
-            * _LEAST_PRODUCT
-            / (xp.amin(quiet(loss), 1) * quiet(totals.gram)[:, 0, 0] + SMALLEST_SQUARES)
-        )
-        margins = scales[:, :-1] * shares.clip(_LEAST_EIGENVALUE)[:, None]
-    if not (margins <= least).all():
+    ridge = grid.min()[None].clamp(min=SMALLEST_SQUARES)
+    margins = _margins(totals, loss, ridge, intercept)
+    if (is_doubted := torch.as_tensor(~(margins <= float(ridge)).all(1))).any():
         # The kernel gives NaN unless each training set's moments, less the margins, are positive definite.
-        lowered = totals._replace(gram=totals.gram.clone())
-        lowered.gram.diagonal(0, 1, 2)[:, 1:-1] -= torch.as_tensor(margins)
-        ridge = grid.new_tensor([max(least, SMALLEST_SQUARES)])
-        loss[fold_losses(lowered, held, folds.offsets, ridge, intercept)[:, 0].isnan()] = math.nan
+        items, pieces = is_doubted.nonzero()[:, 0], is_doubted[folds.owners].nonzero()[:, 0]
+        lowered = taken(totals, items)
+        lowered.gram.diagonal(0, 1, 2)[:, 1:-1] -= torch.as_tensor(margins)[items]
+        offsets = torch.nn.functional.pad(folds.offsets.diff()[items].cumsum(0), (1, 0))
+        loss[items[fold_losses(lowered, taken(held, pieces), offsets, ridge, intercept)[:, 0].isnan()]] = (
+            math.nan
+        )
     # It takes each training set for all the folds less one, which may have nearly all the weight.
     owners, weights = quiet(folds.owners), quiet(totals.gram)[:, 0, 0]
     quiet(loss)[owners[quiet(held.gram)[:, 0, 0] > (weights * (1 - _LEAST_LEFT))[owners]]] = math.nan
@@ -275,26 +288,24 @@ def _errors(gram: Tensor, held: Tensor, weight: Tensor, coef: Tensor, rule: Rule
     # As in the kernel, a constant added to every entry stands for the sum.
     lift = squares.amin(1, True).nan_to_num(posinf=0.0) * ~total.isnan()
     unit = (squares + lift).rsqrt()
-    scaled = (gram[:, :-1, :-1] + lift[:, :, None]) * unit[:, :, None] * unit[:, None]
+    # The rest is for the open columns alone, which are few in a wide design.
+    unit, order = unit.topk(int((unit > 0).sum(1).amax()), 1)
+    pull, terms = (held @ factors[:, :, None]).mT.gather(2, order[:, None]), terms.gather(1, order)
+    key = torch.arange(len(order), device=order.device)[:, None, None], order[:, :, None], order[:, None]
+    scaled = (gram[key] + lift[:, :, None]) * unit[:, :, None] * unit[:, None]
     scaled.diagonal(0, 1, 2).fill_(1 + _FLAT)
     tilts = torch.diag_embed(unit * terms * _ROUNDING)
     moves = torch.cholesky_solve(tilts, torch.linalg.cholesky_ex(scaled).L).mul_(unit[:, :, None])
-    pulls = (held[:, :-1] @ factors[:, :, None]).mT @ moves
-    return 2 * pulls.norm(dim=(1, 2)) + (held[:, :-1, :-1] @ moves).mul_(moves).sum((1, 2)).abs()
+    return 2 * (pull @ moves).norm(dim=(1, 2)) + (held[key] @ moves).mul_(moves).sum((1, 2)).abs()
 
 
 def limited_losses(folds: Folds, grid: Tensor, rule_at: Callable[[Tensor], Rule]) -> tuple[Tensor, Tensor]:
     """As `ridge_losses`, under a rule with limits at each value; and whether a fit fell short."""
     least, loss = rule_at(grid.min()), grid.new_empty(len(folds.totals.n_obs), len(grid))
-    if least.intercept:  # about zero, a large mean would take the digits of each intercept
-        origin = means_of(folds.totals)
-        folds = folds._replace(
-            sums=folds.sums._replace(shift=folds.sums.shift - origin[folds.owners]),
-            totals=folds.totals._replace(shift=folds.totals.shift - origin),
-        )
     rest, own, n_items = _others(folds), folds.held(), len(folds.totals.n_obs)
     is_short, is_empty, weight = torch.zeros_like(own.poisoned), own.n_obs == 0, folds.totals.gram[:, 0, 0]
-    centre = rest.shift * least.intercept
+    centre, offsets = rest.shift * least.intercept, rest.gram[:, 0, 1:] / rest.gram[:, 0, :1]
+    apart = own.shift - centre - offsets * least.intercept
     # Only a training set that is nearly singular, or a y that is far from zero, can put a loss in doubt.
     lowered, spread = _products(rest, centre), _centred_squares(folds.totals)[:, -1]
     margins = (lowered[:, -1, -1] / spread[folds.owners]).nan_to_num(1.0).clamp(min=1.0).sqrt() * _LEAST_LEFT
@@ -308,13 +319,15 @@ def limited_losses(folds: Folds, grid: Tensor, rule_at: Callable[[Tensor], Rule]
         rule = rule_at(value).take(folds.owners)._replace(min_obs=1, precise=True)
         fits = kernels_for(own.gram.device).factor_limited(rest, rule)
         is_short |= fits.status == NOT_CONVERGED
-        factors = residual_factors(fits.params, own.shift, rule.intercept)
+        # A fit with an intercept goes through the mean. Its value at zero would lose digits to a large one.
+        coef = fits.params[:, int(rule.intercept) :]
+        factors = residual_factors(coef, apart, intercept=False)
         losses = ((own.gram @ factors[:, :, None])[:, :, 0] * factors).sum(1).clamp_(min=0.0)
         sums = by_owner(losses.masked_fill_(is_empty, 0.0), folds.owners, n_items)
         if len(doubted):
-            coef, errors = fits.params[doubted, int(rule.intercept) :], torch.zeros_like(losses)
+            errors = torch.zeros_like(losses)
             errors[doubted] = (factors[doubted] * norms).abs().sum(1).square() * _ROUNDING + _errors(
-                products[0], products[1], rest.gram[doubted, 0, :1], coef, rule.take(doubted)
+                products[0], products[1], rest.gram[doubted, 0, :1], coef[doubted], rule.take(doubted)
             )
             errors = by_owner(errors.masked_fill_(is_short, 0.0), folds.owners, n_items)
             sums = sums.where((errors <= (sums + floor) * _MOST_ERROR) | (floor == 0), math.nan)

@@ -24,8 +24,8 @@ from .blocks import (
 from .condensing import Table, each_with_the_rest, narrowed, shortened
 from .elimination import Path
 
-# The least loss that singular values leave its digits: of y's variance, and of the square of its mean.
-_LEAST_LOSS, _LEAST_BESIDE_MEAN = 2.0**-26, 2.0**-56
+_LEAST_LOSS = 2.0**-24  # of y's variance: the least that singular values leave its digits
+_LARGE_MEAN = 2.0**6  # of y's spread: a larger mean leaves enough rounding to take out
 _MOST_APART = 2.0**-21  # of a loss: how far two ways to condense a large design may disagree
 
 
@@ -80,11 +80,11 @@ class Validation(NamedTuple):
             if not self.eliminates:
                 y, mean = (own.mT for own in centred(y.mT, weights, self.intercept))
                 y = y if is_unweighted else y * roots
-            if not self.eliminates and floors is not None:
-                variance = torch.linalg.vector_norm(y, dim=2, keepdim=True).square() / total
-                floors[items] = (variance * _LEAST_LOSS + mean.square() * _LEAST_BESIDE_MEAN)[..., 0].to(
-                    floors.device
-                )
+                spread = torch.linalg.vector_norm(y, dim=2, keepdim=True) / total.sqrt()
+                if (mean.abs() > spread * _LARGE_MEAN).any():
+                    y = y - y @ roots.mT / total * roots
+                if floors is not None:
+                    floors[items] = (spread[..., 0].square() * _LEAST_LOSS).to(floors.device)
             yield from zip(items.split(most, 1), y.split(most, 1), strict=True)
 
     def _narrow(self, block: Block) -> Block:
