@@ -307,7 +307,7 @@ def hard_problem(rng, kind):
     elif kind == "nearly equal":
         X[:, 1] = X[:, 0] + 1e-7 * X[:, 1]
     elif kind == "nearly exact":
-        y = X.sum(1) + 1e-7 * rng.normal(size=n)
+        y, weights[0] = X.sum(1) + 1e-7 * rng.normal(size=n), 1e7
     elif kind == "large mean":
         y, weights = y + 1e13, 0.3 ** np.arange(n)
     return X, y, weights, kind != "offset"

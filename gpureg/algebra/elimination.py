@@ -14,7 +14,8 @@ from .blocks import Block, centred_closely
 
 # Of the largest term of an entry: what may be the rounding of the pairs, and that of the data.
 _PAIR_NOISE, _DATA_NOISE = 2.0**-96, 2.0**-47
-LEAST_DIVISOR = 2.0**-24  # of a row's residual, for its error when it is left out
+# Of a row's residual, for its error when it is left out: the least, and the least while few rows have less.
+_LEAST_DIVISOR, _SAFE_DIVISOR, _FEW_ROWS = 2.0**-24, 2.0**-10, 16
 
 Pair = tuple[Tensor, Tensor]  # a value, and what its rounding left
 # From some ridges, (K,), and then from y, (D, T, n): the weighted sums of squared errors, (D, T, K).
@@ -129,6 +130,12 @@ def _divisors(rows: Tensor, root: Tensor, weights: Tensor) -> Tensor:
     return 1 - (rows @ root).square_().sum(3) * weights[:, None]
 
 
+def rows_apart(divisors: Tensor, scored: Tensor) -> Tensor:
+    """(D, n): the `scored` rows whose leverage is so near 1 that each must be a fold of its own."""
+    is_small = (divisors < _SAFE_DIVISOR) & scored
+    return is_small & ((divisors < _LEAST_DIVISOR) | (is_small.sum(1, True) <= _FEW_ROWS))
+
+
 def held_out(block: Block, is_held: Tensor, intercept: bool, every: Tensor) -> Path:
     """`every` ridge must be zero, or none."""
     factors = _factors(block.x, block.weights * ~is_held, intercept, not every.any())
@@ -138,5 +145,5 @@ def held_out(block: Block, is_held: Tensor, intercept: bool, every: Tensor) -> P
 def leave_one_out(block: Block, scored: Tensor, intercept: bool, every: Tensor) -> tuple[Path, Tensor]:
     """Also the `scored` rows that this path skips, whose leverage is too near 1."""
     factors = _factors(block.x, block.weights, intercept, not every.any())
-    is_apart = (_divisors(*factors(every.min()[None]), block.weights)[:, 0] < LEAST_DIVISOR) & scored
+    is_apart = rows_apart(_divisors(*factors(every.min()[None]), block.weights)[:, 0], scored)
     return _path(block, None, scored & ~is_apart, intercept, factors), is_apart

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .blocks import Block, centred_closely
-from .elimination import LEAST_DIVISOR, Path
+from .elimination import Path, rows_apart
 
 # Of the largest singular value: what may be rounding, and the least that leaves a loss its digits.
 _LEAST_SINGULAR, _LEAST_TRUSTED = 2.0**-46, 2.0**-22
@@ -63,7 +63,7 @@ def leave_one_out(block: Block, scored: Tensor, intercept: bool, every: Tensor) 
     rank, least = (s > s[:, :1] * _LEAST_TRUSTED).sum(1, True), every.min()
     is_exact = rank + intercept >= (weights > 0).sum(1, True)  # then nothing is left of any row
     divisors = left + (U.square() @ (least / (s.square() + least)).nan_to_num(0.0)[..., None])[..., 0]
-    has_rest, is_apart = ~is_exact, (divisors < LEAST_DIVISOR) & scored & ~is_exact
+    has_rest, is_apart = ~is_exact, rows_apart(divisors, scored & ~is_exact)
 
     def at(grid: Tensor) -> Losses:
         # In an exact fit this factor cancels, and a ridge of zero would leave 0 / 0.
