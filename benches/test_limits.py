@@ -8,10 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 
+import gpureg
+
 from . import ROOT
 from .contest import DEVICE, ON_GPU
 from .dense import Dense, Errors, Messy
 from .layouts import Groups, Rolling, Shared
+from .penalties import _GRID, Folds, Lasso, LeaveOneOut, WideRidge
 from .processes import FIRST_CALLS, MAP_OVER_CAP, status_bytes
 from .report import limited_row
 from .training import Sgd
@@ -36,6 +39,9 @@ def test_startup(call, tmp_path, quick, rows):
         rows.append(limited_row("startup", f"{call}, {state}", seconds, limit, "s"))
 
 
+ANSWERS = (Errors, "stderr"), (Folds, "cv_loss"), (Lasso | WideRidge, "coef")
+
+
 def _bytes_in_use():
     return torch.cuda.memory_allocated() if ON_GPU else status_bytes("VmRSS")
 
@@ -48,7 +54,7 @@ def _scratch_bytes(job):
     else:
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     fit = job.fit()
-    answer = fit.stderr if isinstance(job, Errors) else fit.params
+    answer = getattr(fit, next((name for kind, name in ANSWERS if isinstance(job, kind)), "params"))
     peak = torch.cuda.max_memory_allocated() if ON_GPU else status_bytes("VmHWM")
     job.contenders()[0].check(answer)
     with_result = _bytes_in_use()
@@ -56,7 +62,20 @@ def _scratch_bytes(job):
     return max(0, peak - before - (with_result - _bytes_in_use()))
 
 
-# Each has 0.5 to 1 GB of input for a size of 1,000.
+class EachRowAFold(LeaveOneOut):
+    def fit(self):
+        return gpureg.fit_cv(*self.inputs, ridge=_GRID, folds=self.n_rows)
+
+
+class LongGrid(LeaveOneOut):
+    def fit(self):
+        return gpureg.fit_cv(*self.inputs, ridge=_GRID.repeat(100), folds="loo")
+
+    def read(self, result):
+        return super().read(result[:, ::100])
+
+
+# Each has up to 1 GB of input for a size of 1,000.
 LARGE_JOBS = {
     "fit": lambda size: Dense(10_000 * size, 8, 2),
     "wide fit": lambda size: Dense(16 * size, 256, 64),
@@ -66,6 +85,12 @@ LARGE_JOBS = {
     "groups": lambda size: Groups(400 * size, 3, shuffled=True, dtype=torch.float64),
     "fit_sgd": lambda size: Sgd(80 * size, 1000, 2, 50, 1),
     "fit_rolling": lambda size: Rolling(3 * size, 5000, 3, 252, dtype=torch.float64),
+    "lasso": lambda size: Lasso(600 * size, 40, 8),
+    "ridge of one wide problem": lambda size: WideRidge(1, 100, 2000 * size),
+    "fit_cv": lambda size: Folds(600 * size, 40, 8),
+    "fit_cv of one tall design": lambda size: LeaveOneOut(2, 4000 * size, 8),
+    "fit_cv with each row a fold": lambda size: EachRowAFold(1, 2000 * size, 8),
+    "fit_cv with each ridge 100 times": lambda size: LongGrid(50 * size, 20, 8),
 }
 
 
