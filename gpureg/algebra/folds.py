@@ -1,6 +1,8 @@
 """Held-out losses from the moments of each fold, which one pass over the rows gives."""
 
-from collections.abc import Iterable
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,20 +11,27 @@ from torch import Tensor
 
 from ..core.arrays import quiet
 from ..core.backends import kernels_for
-from ..core.records import put, taken
+from ..core.records import mapped, put, taken
 from ..core.sorting import sorted_by
 from ..core.staging import row_numbers
 from ..inputs.gaps import used_rows
 from ..kernels.records import Rule, Sums
 from ..kernels.rows import Rows
-from ..kernels.rules import NOT_CONVERGED
+from ..kernels.rules import NOT_CONVERGED, SMALLEST_SQUARES
+from .data import factor
+from .held_out import fold_starts
 from .limited import residual_factors
-from .spectral import fold_starts
-from .sums import by_owner, means_of, merged, rebased, sums_of
+from .projection import projected_gram
+from .sums import by_owner, means_of, merged, rebased, sums_bytes, sums_of
 
 _LEAST_CENTRED = 2.0**-42  # of the squares that a column's came from; what is less may be their rounding
-_LEAST_LEFT = 2.0**-20  # of all the folds' squares or weight: the least that subtracting one may leave
-_MERGED_BYTES = 1 << 24  # of sums at once
+_LEAST_LEFT = 2.0**-20  # of a sum of squares or weights: the least that a difference may leave
+_LEAST_OTHERS = 2.0**-6  # the same for the other folds, which can be added up instead
+_LEAST_EIGENVALUE = 2.0**-26  # of a training set's scaled moments, for a loss to keep its digits
+_LEAST_SHARE = 2.0**-30  # of the square of its terms' sizes, for the same
+_ROUNDING, _FLAT = 2.0**-50, 2.0**-44  # of its terms: the error of a sum, and a slope that may count as none
+_MOST_ERROR, _LEAST_LOSS = 2.0**-19, 2.0**-20  # of a loss; and of y's squares, the least that counts for that
+_MERGED_BYTES, _ITEM_BYTES = 1 << 24, 1 << 25  # of sums at once: to add up, and of one item
 
 
 class Folds(NamedTuple):
@@ -30,6 +39,31 @@ class Folds(NamedTuple):
     owners: Tensor  # the item of each, in order. Every item has one at least.
     offsets: Tensor  # (items + 1,): where each item's begin
     totals: Sums  # of each item
+    is_part: bool = False  # then the first and the last fold stand for all that are not held out this time
+
+    def held(self) -> Sums:
+        """The sums, which are empty for a fold that is not held out."""
+        if not self.is_part:
+            return self.sums
+        sums = mapped(Tensor.clone, self.sums)
+        sums.gram[[0, -1]], sums.n_obs[[0, -1]] = 0.0, 0
+        return sums
+
+
+def _centred_squares(sums: Sums) -> Tensor:
+    return sums.gram.diagonal(0, 1, 2)[:, 1:] - sums.gram[:, 0, 1:].square() / sums.gram[:, 0, :1]
+
+
+def _close_sums(pieces: Rows) -> Sums:
+    """`sums_of`, taken again about the mean where a light, wild first row cost them their digits."""
+    sums = sums_of(pieces, pieces.device)
+    if pieces.weights is None:
+        return sums
+    if len(lost := (_centred_squares(sums) < sums.squares * _LEAST_LEFT).any(1).nonzero()[:, 0]):
+        centre, identity = means_of(taken(sums, lost)), torch.diag_embed(torch.ones_like(sums.gram[lost, 0]))
+        gram = projected_gram(pieces.take(lost), centre, identity)
+        sums.shift[lost], sums.gram[lost], sums.squares[lost] = centre, gram, gram.diagonal(0, 1, 2)[:, 1:]
+    return sums
 
 
 def _sums(rows: Rows, owners: Tensor, firsts: Tensor) -> Sums:
@@ -39,7 +73,7 @@ def _sums(rows: Rows, owners: Tensor, firsts: Tensor) -> Sums:
     starts = starts + firsts
     stops = torch.cat([torch.where(owners[1:] == owners[:-1], starts[1:], stops[:-1]), stops[-1:]])
     longest = int((stops - starts).max()) if len(owners) else 0
-    return sums_of(pieces._replace(starts=starts, stops=stops, longest=longest), rows.device)
+    return _close_sums(pieces._replace(starts=starts, stops=stops, longest=longest))
 
 
 def _alike(rows: Rows, ends: list[int]) -> Folds:
@@ -56,7 +90,7 @@ def _alike(rows: Rows, ends: list[int]) -> Folds:
         every[:-1, None] * 0 + bounds[1:],
     )
     owners, starts, stops, offsets = (torch.as_tensor(own.reshape(-1)) for own in (*tables, every * count))
-    sums = sums_of(rows._replace(problems=owners, starts=starts, stops=stops, longest=longest), rows.device)
+    sums = _close_sums(rows._replace(problems=owners, starts=starts, stops=stops, longest=longest))
     return Folds(sums, owners, offsets, kernels_for(rows.device).merge(sums, rows.n_items))
 
 
@@ -75,7 +109,18 @@ def _used(rows: Rows, items: Tensor) -> Tensor:
     return used_rows(Rows(rows.x[numbers], rows.y[numbers], weights, len(numbers)))
 
 
-def in_blocks(rows: Rows, n_folds: int) -> Folds:
+def _block_starts(rows: Rows, items: Tensor, n_folds: int) -> Tensor:
+    """(items, folds): the rows, used or not, before each block of used ones."""
+    counts, lengths = (
+        torch.nn.functional.pad(_used(rows, items), (1, 0)).cumsum(0),
+        rows.lengths()[items, None],
+    )
+    before = lengths.cumsum(0) - lengths
+    wanted = counts[before] + fold_starts((counts[before + lengths] - counts[before])[:, 0], n_folds)
+    return (torch.searchsorted(counts[1:], wanted, right=True) - before).clamp_(max=lengths)
+
+
+def _in_blocks(rows: Rows, n_folds: int) -> Folds:
     """Consecutive blocks of each item's used rows. Only an item with gaps is read again."""
     if rows.starts is None:
         folds = _alike(rows, [*fold_starts(torch.tensor(rows.longest), n_folds).tolist(), rows.longest])
@@ -84,27 +129,15 @@ def in_blocks(rows: Rows, n_folds: int) -> Folds:
     else:
         owners = torch.arange(rows.n_items, device=rows.device).repeat_interleave(n_folds)
         folds = _listed(rows, owners, fold_starts(rows.lengths(), n_folds).flatten())
-    lengths = rows.lengths()
-    if len(items := (folds.totals.n_obs != lengths).nonzero()[:, 0]):
-        counts, lengths, n_obs = _used(rows, items).cumsum(0), lengths[items], folds.totals.n_obs[items]
-        before = lengths.cumsum(0) - lengths
-        wanted = torch.nn.functional.pad(counts, (1, 0))[before, None] + fold_starts(n_obs, n_folds)
-        firsts = (torch.searchsorted(counts, wanted, right=True) - before[:, None]).clamp_(
-            max=lengths[:, None]
-        )
+    if len(items := (folds.totals.n_obs != rows.lengths()).nonzero()[:, 0]):
+        firsts = _block_starts(rows, items, n_folds)
         places = (items[:, None] * n_folds + torch.arange(n_folds, device=rows.device)).flatten()
         put(folds.sums, places, _sums(rows, folds.owners[places], firsts.flatten()))
     return folds
 
 
-def by_label(rows: Rows) -> Folds:
-    assert rows.labels is not None
-    labels, is_dense = rows.labels[..., 0], rows.starts is None
-    is_shared, rows = rows.shares(labels), sorted_by(rows, labels)._replace(labels=None)
-    if is_shared and labels.numel():
-        return _alike(
-            rows, [0, *labels[(0,) * (labels.ndim - 1)].unique(return_counts=True)[1].cumsum(0).tolist()]
-        )
+def _label_starts(rows: Rows, labels: Tensor, is_dense: bool) -> tuple[Tensor, Tensor]:
+    """For `rows` sorted by their `labels`: the item of each fold, and its rows before that fold."""
     ranked, lengths = (
         labels.sort().values.flatten() if is_dense else labels[row_numbers(rows)],
         rows.lengths(),
@@ -116,7 +149,39 @@ def by_label(rows: Rows) -> Folds:
     )
     firsts = changes - before[owners]
     owners, order = torch.cat([every, owners[firsts > 0]]).sort(stable=True)
-    return _listed(rows, owners, torch.cat([every * 0, firsts[firsts > 0]])[order])
+    return owners, torch.cat([every * 0, firsts[firsts > 0]])[order]
+
+
+def _in_parts(rows: Rows, firsts: Tensor, most: int) -> Iterator[Folds]:
+    """The folds of one item, `most` at a time."""
+    firsts = torch.cat([firsts, rows.lengths()])
+    for first in range(0, len(firsts) - 1, most):
+        own = torch.nn.functional.pad(firsts[first : first + most + 1], (1, 0))
+        yield _listed(rows, own * 0, own)._replace(is_part=True)
+
+
+def folds_of(rows: Rows, n_folds: int | None) -> Iterable[Folds]:
+    """So many blocks, or else by label. An item with too many comes in parts, whose losses add up."""
+    most = max(2, _ITEM_BYTES // sums_bytes(rows)) if rows.n_items == 1 else sys.maxsize
+    if n_folds is not None:
+        if n_folds <= most:
+            return [_in_blocks(rows, n_folds)]
+        return _in_parts(rows, _block_starts(rows, rows.lengths() * 0, n_folds)[0], most)
+    assert rows.labels is not None
+    labels, is_dense = rows.labels[..., 0], rows.starts is None
+    is_shared, rows = rows.shares(labels) and labels.numel(), sorted_by(rows, labels)._replace(labels=None)
+    if is_shared:
+        ends = labels[(0,) * (labels.ndim - 1)].unique(return_counts=True)[1].cumsum(0)
+        ends = torch.nn.functional.pad(ends, (1, 0))
+        return [_alike(rows, ends.tolist())] if len(ends) <= most + 1 else _in_parts(rows, ends[:-1], most)
+    owners, firsts = _label_starts(rows, labels, is_dense)
+    return [_listed(rows, owners, firsts)] if len(owners) <= most else _in_parts(rows, firsts, most)
+
+
+def _about_mean(pieces: Sums, owners: Tensor, totals: Sums) -> tuple[Sums, Sums]:
+    """The pieces about the mean of their `totals`, and those again: the first may be light, and far off."""
+    pieces = rebased(pieces, means_of(totals)[owners])
+    return pieces, merged(pieces, owners, len(totals.n_obs))
 
 
 def _merged_others(folds: Folds, some: Tensor) -> Sums:
@@ -125,41 +190,146 @@ def _merged_others(folds: Folds, some: Tensor) -> Sums:
     counts = folds.offsets[folds.owners[some] + 1] - firsts - 1
     owners = torch.repeat_interleave(counts)
     pieces = torch.arange(len(owners), device=owners.device) + (firsts + counts - counts.cumsum(0))[owners]
-    return merged(taken(folds.sums, pieces + (pieces >= some[owners])), owners, len(some))
+    others = taken(folds.sums, pieces + (pieces >= some[owners]))
+    return _about_mean(others, owners, merged(others, owners, len(some)))[1]
 
 
 def _others(folds: Folds) -> Sums:
     """For each fold, the sums of its item's others. A column that is constant there comes out exactly so."""
-    totals = taken(folds.totals, folds.owners)
-    rest = totals._replace(
-        gram=totals.gram - rebased(folds.sums, totals.shift).gram, n_obs=totals.n_obs - folds.sums.n_obs
-    )
+    own, totals = _about_mean(folds.sums, folds.owners, folds.totals)
+    totals = taken(totals, folds.owners)
+    rest = totals._replace(gram=totals.gram - own.gram, n_obs=totals.n_obs - own.n_obs)
     rest = rebased(rest, means_of(rest))
     # A fold with an outlier, or with nearly all the weight, takes the others' digits with it.
     wholes, counts = torch.cat([totals.gram[:, :1, 0], totals.squares], 1), folds.offsets.diff()[folds.owners]
-    is_lost = ~(rest.gram.diagonal(0, 1, 2) >= wholes * _LEAST_LEFT).all(1) & (rest.n_obs > 0)
+    is_lost = ~(rest.gram.diagonal(0, 1, 2) >= wholes * _LEAST_OTHERS).all(1) & (rest.n_obs > 0)
     if len(lost := is_lost.nonzero()[:, 0]):
         for some in lost.split(max(1, _MERGED_BYTES // (rest.gram[0].nbytes * int(counts[lost].max())))):
             own = _merged_others(folds, some)
             put(rest, some, rebased(own, means_of(own)))
     varies = rest.gram.diagonal(0, 1, 2)[:, 1:] > rest.squares * _LEAST_CENTRED
-    rest.gram[:, 1:, 1:] *= varies[:, :, None] & varies[:, None]
-    rest.gram[:, 0, 1:] = rest.gram[:, 1:, 0] = 0.0
+    varies = torch.nn.functional.pad(varies, (1, 0), value=True)
+    rest.gram.mul_(varies[:, :, None] & varies[:, None])
     return rest._replace(squares=rest.gram.diagonal(0, 1, 2)[:, 1:].contiguous())
 
 
-def limited_losses(folds: Folds, rules: Iterable[Rule]) -> tuple[Tensor, Tensor]:
-    """The weighted mean squared error under each of the `rules`, which have limits, (items, K); and whether
-    any of an item's fits fell short."""
-    rest, own, n_items = _others(folds), folds.sums, len(folds.totals.n_obs)
-    columns, is_short = [], torch.zeros_like(own.poisoned)
-    for rule in rules:
-        fits = kernels_for(own.gram.device).factor_limited(
-            rest, rule.take(folds.owners)._replace(min_obs=1, precise=True)
+def _scales(sums: Sums, intercept: bool) -> Tensor:
+    """(items, d + 1): the squares that each column's rounding is a share of, in a fit."""
+    return sums.squares if intercept else sums.squares + means_of(sums).square() * sums.gram[:, 0, :1]
+
+
+def _voided(loss: Tensor, folds: Folds) -> Tensor:
+    """All NaN for an item if any is not finite, and all infinite if it is poisoned or has one fold."""
+    if not (quiet(loss) < math.inf).all():
+        loss[~(loss.amax(1) < math.inf)] = math.nan
+    is_whole = quiet(folds.held().n_obs) == quiet(folds.totals.n_obs)[quiet(folds.owners)]
+    quiet(loss)[quiet(folds.owners)[is_whole]] = quiet(loss)[quiet(folds.totals.poisoned)] = math.inf
+    return loss
+
+
+def _margins(totals: Sums, loss: Tensor, ridge: Tensor, intercept: bool) -> Any:
+    """(items, d), `quiet`: how far from singular each training set must be, for a `loss` to keep its digits.
+
+    Where the fit on all rows has terms far larger than the errors, the margin itself must bound the terms.
+    """
+    rule = Rule(intercept, 0.0, True, 1, ridge.repeat(len(loss)), repairing=False)
+    coef, scales = quiet(factor(totals, rule).params)[:, int(intercept) :], quiet(_scales(totals, intercept))
+    xp: Any = np if loss.is_cpu else torch  # as in `quiet`
+    with np.errstate(all="ignore"):
+        room = (xp.amin(quiet(loss), 1) * quiet(totals.gram)[:, 0, 0] + SMALLEST_SQUARES) / _LEAST_SHARE
+        terms = (abs(coef) * scales[:, :-1] ** 0.5).sum(1) + scales[:, -1] ** 0.5
+        shares = xp.where(terms**2 <= room, 0.0, scales[:, -1] / room).clip(_LEAST_EIGENVALUE)
+        return scales[:, :-1] * shares[:, None]
+
+
+def ridge_losses(folds: Folds, grid: Tensor, intercept: bool) -> Tensor:
+    """The weighted mean squared error at each ridge, (items, K); NaN where the moments lack the digits."""
+    totals, held, fold_losses = folds.totals, folds.held(), kernels_for(grid.device).fold_losses
+    loss = fold_losses(totals, held, folds.offsets, grid, intercept)
+    ridge = grid.min()[None].clamp(min=SMALLEST_SQUARES)
+    margins = _margins(totals, loss, ridge, intercept)
+    if (is_doubted := torch.as_tensor(~(margins <= float(ridge)).all(1))).any():
+        # The kernel gives NaN unless each training set's moments, less the margins, are positive definite.
+        items, pieces = is_doubted.nonzero()[:, 0], is_doubted[folds.owners].nonzero()[:, 0]
+        lowered = taken(totals, items)
+        lowered.gram.diagonal(0, 1, 2)[:, 1:-1] -= torch.as_tensor(margins)[items]
+        offsets = torch.nn.functional.pad(folds.offsets.diff()[items].cumsum(0), (1, 0))
+        loss[items[fold_losses(lowered, taken(held, pieces), offsets, ridge, intercept)[:, 0].isnan()]] = (
+            math.nan
         )
+    # It takes each training set for all the folds less one, which may have nearly all the weight.
+    owners, weights = quiet(folds.owners), quiet(totals.gram)[:, 0, 0]
+    quiet(loss)[owners[quiet(held.gram)[:, 0, 0] > (weights * (1 - _LEAST_LEFT))[owners]]] = math.nan
+    return _voided(loss, folds)
+
+
+def _products(sums: Sums, centre: Tensor) -> Tensor:
+    """(items, d + 1, d + 1): the moments of x and y about `centre`."""
+    return rebased(sums, centre).gram[:, 1:, 1:]
+
+
+def _errors(gram: Tensor, held: Tensor, weight: Tensor, coef: Tensor, rule: Rule) -> Tensor:
+    """What rounding may add to each fold's loss, from the `_products` of the others and of their own.
+
+    It tilts each slope, and the coefficients that no limit holds firmly follow as far as the curvature lets
+    them. Equal optima are no error, but a penalty that should choose among them and is lost in rounding is.
+    """
+    assert rule.limits is not None
+    low, high, lasso, total = rule.limits.split([coef.shape[1], coef.shape[1], 1, 1], 1)
+    ridge, lasso = coef.new_zeros(1, 1) if rule.ridge is None else rule.ridge[:, None], lasso * weight
+    factors, norms = torch.nn.functional.pad(-coef, (0, 1), value=1.0), gram.diagonal(0, 1, 2).sqrt()
+    terms = norms[:, :-1] * (factors.abs() * norms).sum(1, True)
+    slopes, flat = ridge * coef - (gram[:, :-1] @ factors[:, :, None])[:, :, 0], terms * _FLAT
+    rises = (coef < high) & (slopes + lasso.where(coef >= 0, -lasso) <= flat)
+    falls = (coef > low) & (slopes + lasso.where(coef > 0, -lasso) >= -flat)
+    is_faint = (ridge + lasso > 0) & (lasso * _MOST_ERROR <= flat)
+    is_open = ((coef > low) & (coef < high) & (coef != 0)) | ((rises | falls) & is_faint)
+    squares = (norms[:, :-1].square() + ridge).where(is_open & (norms[:, :-1] > 0), math.inf)
+    # As in the kernel, a constant added to every entry stands for the sum.
+    lift = squares.amin(1, True).nan_to_num(posinf=0.0) * ~total.isnan()
+    unit = (squares + lift).rsqrt()
+    # The rest is for the open columns alone, which are few in a wide design.
+    unit, order = unit.topk(int((unit > 0).sum(1).amax()), 1)
+    pull, terms = (held @ factors[:, :, None]).mT.gather(2, order[:, None]), terms.gather(1, order)
+    key = torch.arange(len(order), device=order.device)[:, None, None], order[:, :, None], order[:, None]
+    scaled = (gram[key] + lift[:, :, None]) * unit[:, :, None] * unit[:, None]
+    scaled.diagonal(0, 1, 2).fill_(1 + _FLAT)
+    tilts = torch.diag_embed(unit * terms * _ROUNDING)
+    moves = torch.cholesky_solve(tilts, torch.linalg.cholesky_ex(scaled).L).mul_(unit[:, :, None])
+    return 2 * (pull @ moves).norm(dim=(1, 2)) + (held[key] @ moves).mul_(moves).sum((1, 2)).abs()
+
+
+def limited_losses(folds: Folds, grid: Tensor, rule_at: Callable[[Tensor], Rule]) -> tuple[Tensor, Tensor]:
+    """As `ridge_losses`, under a rule with limits at each value; and whether a fit fell short."""
+    least, loss = rule_at(grid.min()), grid.new_empty(len(folds.totals.n_obs), len(grid))
+    rest, own, n_items = _others(folds), folds.held(), len(folds.totals.n_obs)
+    is_short, is_empty, weight = torch.zeros_like(own.poisoned), own.n_obs == 0, folds.totals.gram[:, 0, 0]
+    centre, offsets = rest.shift * least.intercept, rest.gram[:, 0, 1:] / rest.gram[:, 0, :1]
+    apart = own.shift - centre - offsets * least.intercept
+    # Only a training set that is nearly singular, or a y that is far from zero, can put a loss in doubt.
+    lowered, spread = _products(rest, centre), _centred_squares(folds.totals)[:, -1]
+    margins = (lowered[:, -1, -1] / spread[folds.owners]).nan_to_num(1.0).clamp(min=1.0).sqrt() * _LEAST_LEFT
+    lowered = lowered[:, :-1, :-1]
+    diagonal = lowered.diagonal(0, 1, 2).mul_(1 - margins[:, None]).add_(SMALLEST_SQUARES)
+    diagonal += 0.0 if least.ridge is None else least.ridge[folds.owners, None]
+    doubted = ((torch.linalg.cholesky_ex(lowered).info != 0) & ~is_empty).nonzero()[:, 0]
+    products = [_products(taken(sums, doubted), centre[doubted]) for sums in (rest, own)]
+    floor, norms = spread * _LEAST_LOSS, own.gram[doubted].diagonal(0, 1, 2).sqrt()
+    for column, value in zip(loss.T, grid, strict=True):
+        rule = rule_at(value).take(folds.owners)._replace(min_obs=1, precise=True)
+        fits = kernels_for(own.gram.device).factor_limited(rest, rule)
         is_short |= fits.status == NOT_CONVERGED
-        factors = residual_factors(fits.params, own.shift, rule.intercept)
+        # A fit with an intercept goes through the mean. Its value at zero would lose digits to a large one.
+        coef = fits.params[:, int(rule.intercept) :]
+        factors = residual_factors(coef, apart, intercept=False)
         losses = ((own.gram @ factors[:, :, None])[:, :, 0] * factors).sum(1).clamp_(min=0.0)
-        columns.append(by_owner(losses.masked_fill_(own.n_obs == 0, 0.0), folds.owners, n_items))
-    n_short = by_owner((is_short & (own.n_obs > 0)).double(), folds.owners, n_items)
-    return torch.stack(columns, 1).div_(folds.totals.gram[:, :1, 0]), n_short > 0
+        sums = by_owner(losses.masked_fill_(is_empty, 0.0), folds.owners, n_items)
+        if len(doubted):
+            errors = torch.zeros_like(losses)
+            errors[doubted] = (factors[doubted] * norms).abs().sum(1).square() * _ROUNDING + _errors(
+                products[0], products[1], rest.gram[doubted, 0, :1], coef[doubted], rule.take(doubted)
+            )
+            errors = by_owner(errors.masked_fill_(is_short, 0.0), folds.owners, n_items)
+            sums = sums.where((errors <= (sums + floor) * _MOST_ERROR) | (floor == 0), math.nan)
+        column.copy_(sums / weight)
+    return _voided(loss, folds), by_owner((is_short & ~is_empty).double(), folds.owners, n_items) > 0
