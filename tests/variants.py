@@ -99,11 +99,11 @@ def after_a_fit(rows, robust):
 
 
 def limited(d, **options):
-    rows, counts = dense(1000, 32, d), empty(1001, dtype=torch.int64)
-    sums, limits = Sums.empty(1000, d, rows.device), empty(1, 2 * d + 2).expand(1000, -1)
+    rows, counts = dense(10_000, 32, d), empty(10_001, dtype=torch.int64)
+    sums, limits = Sums.empty(10_000, d, rows.device), empty(1, 2 * d + 2).expand(10_000, -1)
     rule = _rule(rows, d > 8, **options)._replace(limits=limits, keep_factor=False, repairing=False)
     cuda.factor_limited(sums, rule)
-    cuda.fold_losses(sums, sums, counts, empty(20), True)
+    cuda.fold_losses(sums, sums, counts, empty(20), True, 5)
 
 
 def reweight(rows, kind=losses.BINOMIAL, full=False, **options):

@@ -18,7 +18,6 @@ from ..inputs.gaps import used_rows
 from ..kernels.records import Rule, Sums
 from ..kernels.rows import Rows
 from ..kernels.rules import NOT_CONVERGED, SMALLEST_SQUARES
-from .data import factor
 from .held_out import fold_starts
 from .limited import residual_factors
 from .projection import projected_gram
@@ -27,8 +26,6 @@ from .sums import by_owner, means_of, merged, rebased, sums_bytes, sums_of
 _LEAST_CENTRED = 2.0**-42  # of the squares that a column's came from; what is less may be their rounding
 _LEAST_LEFT = 2.0**-20  # of a sum of squares or weights: the least that a difference may leave
 _LEAST_OTHERS = 2.0**-6  # the same for the other folds, which can be added up instead
-_LEAST_EIGENVALUE = 2.0**-26  # of a training set's scaled moments, for a loss to keep its digits
-_LEAST_SHARE = 2.0**-30  # of the square of its terms' sizes, for the same
 _ROUNDING, _FLAT = 2.0**-50, 2.0**-44  # of its terms: the error of a sum, and a slope that may count as none
 _MOST_ERROR, _LEAST_LOSS = 2.0**-19, 2.0**-20  # of a loss; and of y's squares, the least that counts for that
 _MERGED_BYTES, _ITEM_BYTES = 1 << 24, 1 << 25  # of sums at once: to add up, and of one item
@@ -80,16 +77,15 @@ def _alike(rows: Rows, ends: list[int]) -> Folds:
     """The folds of dense rows that all have the same `ends`, from 0 to n."""
     count, longest = len(ends) - 1, max(np.diff(ends).tolist())
     xp: Any = np if rows.y.is_cpu else torch  # as in `quiet`
-    every, bounds = (
-        xp.arange(rows.n_items + 1, device=quiet(rows.y).device),
-        xp.asarray(ends, device=quiet(rows.y).device),
+    place = {"device": quiet(rows.y).device}
+    owners, offsets = (
+        torch.as_tensor(own)
+        for own in (
+            xp.arange(rows.n_items * count, **place) // count,
+            xp.arange(0, rows.n_items * count + 1, count, **place),
+        )
     )
-    tables = (
-        every[:-1, None] + bounds[1:] * 0,
-        every[:-1, None] * 0 + bounds[:-1],
-        every[:-1, None] * 0 + bounds[1:],
-    )
-    owners, starts, stops, offsets = (torch.as_tensor(own.reshape(-1)) for own in (*tables, every * count))
+    starts, stops = torch.as_tensor(xp.tile(xp.asarray([ends[:-1], ends[1:]], **place), (1, rows.n_items)))
     sums = _close_sums(rows._replace(problems=owners, starts=starts, stops=stops, longest=longest))
     return Folds(sums, owners, offsets, kernels_for(rows.device).merge(sums, rows.n_items))
 
@@ -123,7 +119,7 @@ def _block_starts(rows: Rows, items: Tensor, n_folds: int) -> Tensor:
 def _in_blocks(rows: Rows, n_folds: int) -> Folds:
     """Consecutive blocks of each item's used rows. Only an item with gaps is read again."""
     if rows.starts is None:
-        folds = _alike(rows, [*fold_starts(torch.tensor(rows.longest), n_folds).tolist(), rows.longest])
+        folds = _alike(rows, [*fold_starts(np.array(rows.longest), n_folds).tolist(), rows.longest])
         if (quiet(folds.totals.n_obs) == rows.longest).all():
             return folds
     else:
@@ -213,54 +209,21 @@ def _others(folds: Folds) -> Sums:
     return rest._replace(squares=rest.gram.diagonal(0, 1, 2)[:, 1:].contiguous())
 
 
-def _scales(sums: Sums, intercept: bool) -> Tensor:
-    """(items, d + 1): the squares that each column's rounding is a share of, in a fit."""
-    return sums.squares if intercept else sums.squares + means_of(sums).square() * sums.gram[:, 0, :1]
-
-
-def _voided(loss: Tensor, folds: Folds) -> Tensor:
-    """All NaN for an item if any is not finite, and all infinite if it is poisoned or has one fold."""
+def _voided(loss: Tensor, folds: Folds, min_obs: int) -> Tensor:
+    """All NaN for an item if any is not finite, and all infinite if it is poisoned, short or one fold."""
     if not (quiet(loss) < math.inf).all():
         loss[~(loss.amax(1) < math.inf)] = math.nan
     is_whole = quiet(folds.held().n_obs) == quiet(folds.totals.n_obs)[quiet(folds.owners)]
-    quiet(loss)[quiet(folds.owners)[is_whole]] = quiet(loss)[quiet(folds.totals.poisoned)] = math.inf
+    is_void = quiet(folds.totals.poisoned) | (quiet(folds.totals.n_obs) < min_obs)
+    quiet(loss)[quiet(folds.owners)[is_whole]] = quiet(loss)[is_void] = math.inf
     return loss
 
 
-def _margins(totals: Sums, loss: Tensor, ridge: Tensor, intercept: bool) -> Any:
-    """(items, d), `quiet`: how far from singular each training set must be, for a `loss` to keep its digits.
-
-    Where the fit on all rows has terms far larger than the errors, the margin itself must bound the terms.
-    """
-    rule = Rule(intercept, 0.0, True, 1, ridge.repeat(len(loss)), repairing=False)
-    coef, scales = quiet(factor(totals, rule).params)[:, int(intercept) :], quiet(_scales(totals, intercept))
-    xp: Any = np if loss.is_cpu else torch  # as in `quiet`
-    with np.errstate(all="ignore"):
-        room = (xp.amin(quiet(loss), 1) * quiet(totals.gram)[:, 0, 0] + SMALLEST_SQUARES) / _LEAST_SHARE
-        terms = (abs(coef) * scales[:, :-1] ** 0.5).sum(1) + scales[:, -1] ** 0.5
-        shares = xp.where(terms**2 <= room, 0.0, scales[:, -1] / room).clip(_LEAST_EIGENVALUE)
-        return scales[:, :-1] * shares[:, None]
-
-
-def ridge_losses(folds: Folds, grid: Tensor, intercept: bool) -> Tensor:
-    """The weighted mean squared error at each ridge, (items, K); NaN where the moments lack the digits."""
-    totals, held, fold_losses = folds.totals, folds.held(), kernels_for(grid.device).fold_losses
-    loss = fold_losses(totals, held, folds.offsets, grid, intercept)
-    ridge = grid.min()[None].clamp(min=SMALLEST_SQUARES)
-    margins = _margins(totals, loss, ridge, intercept)
-    if (is_doubted := torch.as_tensor(~(margins <= float(ridge)).all(1))).any():
-        # The kernel gives NaN unless each training set's moments, less the margins, are positive definite.
-        items, pieces = is_doubted.nonzero()[:, 0], is_doubted[folds.owners].nonzero()[:, 0]
-        lowered = taken(totals, items)
-        lowered.gram.diagonal(0, 1, 2)[:, 1:-1] -= torch.as_tensor(margins)[items]
-        offsets = torch.nn.functional.pad(folds.offsets.diff()[items].cumsum(0), (1, 0))
-        loss[items[fold_losses(lowered, taken(held, pieces), offsets, ridge, intercept)[:, 0].isnan()]] = (
-            math.nan
-        )
-    # It takes each training set for all the folds less one, which may have nearly all the weight.
-    owners, weights = quiet(folds.owners), quiet(totals.gram)[:, 0, 0]
-    quiet(loss)[owners[quiet(held.gram)[:, 0, 0] > (weights * (1 - _LEAST_LEFT))[owners]]] = math.nan
-    return _voided(loss, folds)
+def ridge_losses(folds: Folds, grid: Tensor, rule: Rule) -> Tensor:
+    """The weighted mean squared error at each ridge, (items, K). All of an item's are NaN where the moments
+    lack the digits, and infinite if it cannot be validated."""
+    kernels = kernels_for(grid.device)
+    return kernels.fold_losses(folds.totals, folds.held(), folds.offsets, grid, rule.intercept, rule.min_obs)
 
 
 def _products(sums: Sums, centre: Tensor) -> Tensor:
@@ -332,4 +295,6 @@ def limited_losses(folds: Folds, grid: Tensor, rule_at: Callable[[Tensor], Rule]
             errors = by_owner(errors.masked_fill_(is_short, 0.0), folds.owners, n_items)
             sums = sums.where((errors <= (sums + floor) * _MOST_ERROR) | (floor == 0), math.nan)
         column.copy_(sums / weight)
-    return _voided(loss, folds), by_owner((is_short & ~is_empty).double(), folds.owners, n_items) > 0
+    return _voided(loss, folds, least.min_obs), by_owner(
+        (is_short & ~is_empty).double(), folds.owners, n_items
+    ) > 0

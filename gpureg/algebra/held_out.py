@@ -3,11 +3,13 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.arrays import Array
 from ..kernels.rows import Rows
 from . import elimination, spectral
 from .blocks import (
@@ -29,10 +31,11 @@ _LARGE_MEAN = 2.0**6  # of y's spread: a larger mean leaves enough rounding to t
 _MOST_APART = 2.0**-21  # of a loss: how far two ways to condense a large design may disagree
 
 
-def fold_starts(n_used: Tensor, n_folds: int) -> Tensor:
+def fold_starts(n_used: Array, n_folds: int) -> Array:
     """(..., folds): the used rows before each, where the first folds take the remainder."""
-    folds, n_used = torch.arange(n_folds, device=n_used.device), n_used[..., None]
-    return folds * (n_used // n_folds) + torch.minimum(folds, n_used % n_folds)
+    xp: Any = torch if isinstance(n_used, Tensor) else np
+    folds, n_used = xp.arange(n_folds, device=n_used.device), n_used[..., None]
+    return folds * (n_used // n_folds) + xp.minimum(folds, n_used % n_folds)
 
 
 class Validation(NamedTuple):

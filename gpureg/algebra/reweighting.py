@@ -5,7 +5,7 @@ The last of `Rows.labels` holds any offsets, so that they go wherever the rows g
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,12 +41,13 @@ class Reweighter(NamedTuple):
     loss: Loss
     has_offsets: bool
 
-    def _slopes(self, rows: Rows, linear: Tensor) -> Iterator[tuple[tuple[object, ...], Tensor, Tensor]]:
+    def _slopes(self, rows: Rows, linear: Tensor) -> Iterator[tuple[Any, Tensor, Tensor]]:
         """Some of the rows at a time: their key, slopes and variances, at `linear` plus their offsets."""
         for first in range(0, linear.shape[-1], _ROWS_AT_ONCE):
             key = ..., slice(first, first + _ROWS_AT_ONCE)
             eta = linear[key] + rows.labels[..., -1][key] if self.has_offsets else linear[key]  # type: ignore[index]
-            yield key, *_RULES.likelihood(self.loss.kind, rows.y[key].double(), eta)[1:]
+            _, slope, variance = _RULES.likelihood(self.loss.kind, rows.y[key].double(), eta)
+            yield key, slope, variance
 
     def _basis(self, rows: Rows, rule: Rule, last: Refit) -> Solution:
         """Least squares on those rows of a table that the `last` fit has not settled, under its weights."""

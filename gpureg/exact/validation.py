@@ -44,8 +44,15 @@ class _Summed(LocalData):
 
 class _Found(NamedTuple):
     loss: Tensor
+    best: Tensor
     solution: Solution | None = None
     is_short: Tensor | None = None  # whether a fold's fit was NOT_CONVERGED
+    is_sound: bool = False  # whether every loss is known to be finite
+
+
+def _best(loss: Tensor, grid: Tensor) -> Tensor:
+    """The first of equals, and of none."""
+    return torch.as_tensor(quiet(grid)[quiet(loss).argmin(1)])
 
 
 class Search(NamedTuple):
@@ -65,20 +72,13 @@ class Search(NamedTuple):
             limits=torch.cat([own[:, :-2], values[:, :1], own[:, -1:]], 1).expand_as(rule.limits)
         )
 
-    def _best(self, loss: Tensor) -> Tensor:
-        """The first of equals, and of none."""
-        return torch.as_tensor(quiet(loss.new_tensor(self.grid))[quiet(loss).argmin(1)])
-
-    def _by_moments(self, problems: Problems, solves: bool) -> _Found:
+    def _by_moments(self, problems: Problems, grid: Tensor, solves: bool) -> _Found:
         def job(rows: Rows, items: slice) -> _Found:
-            rule, grid = (
-                problems.rule_for(items, rows.device),
-                torch.tensor(self.grid, dtype=torch.float64, device=rows.device),
-            )
+            rule = problems.rule_for(items, rows.device)
             loss, is_short = None, None
             for folds in by_moments.folds_of(rows, self.n_folds):
                 if rule.limits is None:
-                    own = by_moments.ridge_losses(folds, grid, rule.intercept)
+                    own = by_moments.ridge_losses(folds, grid, rule)
                 else:
                     own, short = by_moments.limited_losses(
                         folds, grid, lambda value: self._at(rule, value.expand(rows.n_items))
@@ -86,17 +86,21 @@ class Search(NamedTuple):
                     is_short = short if is_short is None else short | is_short
                 loss = own if loss is None else own + loss
             assert loss is not None
-            quiet(loss)[quiet(folds.totals.n_obs) < rule.min_obs] = math.inf
-            data, best = _Summed(rows._replace(labels=None), folds.totals), self._at(rule, self._best(loss))
-            return _Found(loss, solve_data(data, best, problems.spec) if solves else None, is_short)
+            best, data = _best(loss, grid), _Summed(rows._replace(labels=None), folds.totals)
+            return _Found(
+                loss,
+                best,
+                solve_data(data, self._at(rule, best), problems.spec) if solves else None,
+                is_short,
+            )
 
         rows = problems.rows
         n_folds = self.n_folds or 1
         if rows.labels is not None and rows.y.numel():
             n_folds = min(rows.longest, int(unexpanded(rows.labels).max()) + 1)
-        item_bytes = (n_folds + 2) * sums_bytes(rows) * (1 if problems.limits is None else 8) + 16 * len(
-            self.grid
-        )
+        # A ridge search holds little but its sums, so a GPU's chunks may be larger, to take fewer launches.
+        copies = 8 if problems.limits is not None else 1 if problems.device.type == "cpu" else 0.5
+        item_bytes = (n_folds + 2) * sums_bytes(rows) * copies + 16 * len(self.grid)
         costs = {"item_bytes": item_bytes, "row_bytes": 48 if self.n_folds is None else 12 + rows.n_features}
         return map_items(rows, problems.device, job, passes=2 + len(self.grid) / 4, **costs)  # type: ignore[arg-type]
 
@@ -107,13 +111,16 @@ class Search(NamedTuple):
         """
         rows, grid = problems.rows, torch.tensor(self.grid, dtype=torch.float64, device=problems.device)
         if self._is_spectral(problems):
-            found = _Found(grid.new_full((rows.n_items, len(grid)), math.nan, device=rows.device))
+            loss = grid.new_full((rows.n_items, len(grid)), math.nan, device=rows.device)
+            found = _Found(loss, loss[:, 0])
         else:
-            found = self._by_moments(problems, solves)
+            found = self._by_moments(problems, grid, solves)
+        if (quiet(found.loss)[:, 0] < math.inf).all():
+            return found._replace(is_sound=True)
         for eliminates in (False, True) if problems.limits is None else ():
             if (is_lost := torch.as_tensor(~(quiet(found.loss)[:, 0] >= 0))).any():
                 Validation(grid, self.n_folds, problems.intercept, eliminates).fill(found.loss, rows, is_lost)
-                found = _Found(found.loss)
+                found = _Found(found.loss, _best(found.loss, grid.to(rows.device)))
         return found
 
     def _is_spectral(self, problems: Problems) -> bool:
@@ -163,19 +170,20 @@ class Search(NamedTuple):
             plain = problems._replace(rows=mapped(Tensor.detach, problems.rows))
             # With more folds than rows, `min_obs` fails every problem however many there are.
             search = self._replace(n_folds=self.n_folds and min(self.n_folds, max(2, plain.rows.longest)))
-            loss, solution, is_short = search._found(plain, not is_recorded)
-        best = self._best(loss)
+            loss, best, solution, is_short, is_sound = search._found(plain, not is_recorded)
         values = values_of(solution or self._solved(problems, best, is_recorded), None)
-        values = values.failed(loss[:, 0] == math.inf, TOO_FEW_ROWS).failed(
-            loss[:, 0].isnan(), ILL_CONDITIONED
-        )
+        if not is_sound:
+            values = values.failed(loss[:, 0] == math.inf, TOO_FEW_ROWS).failed(
+                loss[:, 0].isnan(), ILL_CONDITIONED
+            )
         if is_short is not None:
             values = values._replace(
                 status=values.status.masked_fill(is_short & (values.status == OK), NOT_CONVERGED)
             )
-        is_lost = (quiet(values.status) >= TOO_FEW_ROWS) & (quiet(values.status) != NOT_CONVERGED)
-        tuning = Tuning(best.clone(), loss)
-        quiet(tuning.best)[is_lost] = quiet(loss)[is_lost] = math.nan
+        tuning, status = Tuning(best.clone(), loss), quiet(values.status)
+        if (is_lost := status >= TOO_FEW_ROWS).any():
+            is_lost &= status != NOT_CONVERGED
+            quiet(tuning.best)[is_lost] = quiet(loss)[is_lost] = math.nan
         return fit_of(problems, values._replace(tuning=tuning), "cv").with_setup(
             tuned=self.tuned, grid=self.grid
         )
