@@ -5,6 +5,7 @@ with `where` alone, call only `primitives` and each other, and put a tensor befo
 A float that is assigned to a name, or that meets no tensor, is float32 to Triton.
 """
 
+import builtins
 import sys
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -21,7 +22,7 @@ def binder(
     def bound(module: ModuleType) -> Any:
         copy = ModuleType(module.__name__)
         scope = vars(copy)
-        scope.update(primitives)
+        scope.update(primitives, __builtins__=builtins)
         for name, value in vars(module).items():
             if name in primitives or name.startswith("__"):
                 continue

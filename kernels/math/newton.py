@@ -1,9 +1,10 @@
 """Logistic and Poisson fits by Newton's method (Nelder and Wedderburn, 1972).
 
-A step that raises the loss is halved. Once a step gains next to nothing, the fit is done if no row's linear
-predictor moves. If rows that are fitted perfectly still do, step after step, the loss seems to have no least
-value. But a row far out looks the same, and so does one that takes the curvature in some direction with it.
-Such a status has INEXACT added, and the caller looks at the other rows.
+A step is halved until the loss falls by a share of what it promised (Armijo, 1966), so that none leaps to
+where the loss is flat. Once a step gains next to nothing, the fit is done if no row's linear predictor moves.
+If rows that are fitted perfectly still do, step after step, the loss seems to have no least value. So it does
+if the curvature all but vanishes in some direction. But a row far out looks the same, so such a status has
+INEXACT added, and the caller looks at the other rows.
 """
 
 from ..rules import INEXACT, NONFINITE, NOT_CONVERGED, OK, SEPARATED
@@ -30,7 +31,9 @@ _FAR_OUT = 2.0**8  # a linear predictor beyond which moves count as shares of it
 _STRIKES = 3  # steps running that gain nothing and yet move
 _LOSS_ROUNDING = 2.0**-44
 _WEAK_PIVOT = 2.0**-26  # under which a basis of the rows that matter would give more digits
-_LEAST_SHARE = 2.0**-100
+_LEAST_KEPT = 2.0**-3  # of a step's gain; near the answer the loss falls by half of that
+_LEAST_SHARE = 2.0**-100  # of a step
+_LEAST_CURVATURE = 2.0**-34  # of a row's slope, so that one which is far wrong still bounds a step
 
 
 def _survey(item: Item, family: int) -> Several:
@@ -70,6 +73,9 @@ def _evaluate(item: Item, family: int, theta: Matrix) -> Several:
             y, weight, offset, x = row_of(item, tile, turn)
             eta, is_row = combined(item, x, theta) + offset, weight > 0.0
             loss, slope, curvature = likelihood(family, y, where(is_row, eta, 0.0))
+            curvature = where(
+                curvature > abs(slope) * _LEAST_CURVATURE, curvature, abs(slope) * _LEAST_CURVATURE
+            )
             slope, curvature = weight * where(is_row, slope, eta), weight * where(is_row, curvature, -1.0)
             equations = with_row(item, equations, x, slope, curvature)
             losses, penalties = (
@@ -97,8 +103,8 @@ def _moves(item: Item, family: int, theta: Matrix, step: Matrix, rate: Real) -> 
 
 def _guess(
     item: Item, step: Matrix, params: Real, p: int, family: int, weight: Real, mean: Real, intercept: Mask
-) -> Matrix:
-    """From the null model to the answer, if the features were normal (Haggstrom, 1983).
+) -> tuple[Matrix, Real]:
+    """From the null model to the answer, if the features were normal (Haggstrom, 1983); and Newton's gain.
 
     `params` are those of least squares, and `mean` is y's. Without an intercept there is no guess.
     """
@@ -116,7 +122,7 @@ def _guess(
     for k in steps(p):
         value = element(step, 0, k) if k > 0 else (chance - 0.5) * r2 / entry(item.basis, 0)
         step = with_element(step, 0, k, where(explained > 0.0, value / within, 0.0))
-    return step
+    return step, where(explained > 0.0, explained / variance, 0.0)
 
 
 def newton(
@@ -161,7 +167,7 @@ def newton(
         theta = with_element(
             theta, 0, 0, where(intercept, largest_of(item, level) / entry(item.basis, 0), 0.0)
         )
-    step = _guess(item, step, params, p, family, weight, events / weight, intercept)
+    step, promised = _guess(item, step, params, p, family, weight, events / weight, intercept)
     share, strikes, n_steps, loss, last = zero + 1.0, zero, zero, zero, null
     factor, is_last = no_equations(item), zero != 0.0
     while any_lane(status < 0.0):
@@ -170,9 +176,9 @@ def newton(
         own_loss, penalty, equations = _evaluate(item, family, trial)
         is_spent = (n_steps >= most_steps) | ((share == 0.0) & (n_steps > 0.0))
         found, gain, weakest, factor = solved(item, equations, found, has_root & (is_last | is_spent))
-        is_taken = is_going & (
-            (own_loss + penalty <= last + slack + abs(last) * _LOSS_ROUNDING) | (share == 0.0)
-        )
+        highest = last + slack + abs(last) * _LOSS_ROUNDING - promised * share * _LEAST_KEPT
+        is_taken = is_going & ((own_loss + penalty <= highest) | (share == 0.0))
+        promised = where(is_taken, where(gain > least_gain, gain, 0.0), promised)
         theta, step = chosen(theta, is_taken, trial, p), chosen(step, is_taken, found, p)
         share = where(is_taken, 1.0, where((share > _LEAST_SHARE) & (n_steps > 0.0), share * 0.5, 0.0))
         loss, last = where(is_taken, own_loss, loss), where(is_taken, own_loss + penalty, last)
@@ -191,11 +197,15 @@ def newton(
         theta = added(theta, theta, step, where(skips_last, zero + 1.0, zero), p)
         loss, n_steps = where(skips_last, loss - gain * 0.5, loss), where(goes_on, n_steps + 1.0, n_steps)
 
-        ending = where((weakest < _WEAK_PIVOT) & ~is_rebased, zero + (OK + INEXACT), zero + OK)
-        lost = where(has_ridge, zero + (NOT_CONVERGED + INEXACT), zero + (SEPARATED + INEXACT))
+        ending = where(
+            has_ridge, where(weakest > LEAST_PIVOT, zero + OK, zero + NOT_CONVERGED), zero + SEPARATED
+        )
+        is_sound = weakest > where(is_rebased, zero + LEAST_PIVOT, zero + _WEAK_PIVOT)
         status = where(is_taken & is_spent, zero + NOT_CONVERGED, status)
-        status = where((is_taken & is_last) | skips_last, where(weakest > LEAST_PIVOT, ending, lost), status)
-        status = where(is_taken & (strikes >= _STRIKES), lost, status)
+        status = where(
+            (is_taken & is_last) | skips_last, where(is_sound, zero + OK, ending + INEXACT), status
+        )
+        status = where(is_taken & (strikes >= _STRIKES), ending + INEXACT, status)
         # Under the loss of one coin toss, every row is on its own side.
         is_parted = (least == 0.0) & (family == BINOMIAL) & ~has_ridge & (own_loss < lightest * 0.6875)
         status, is_last = where(is_going & is_parted, zero + SEPARATED, status), is_last | is_still
