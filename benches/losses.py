@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,14 +61,11 @@ class Logistic(Penalised):
         def solve(matrix: Tensor, vector: Tensor) -> Tensor:
             return torch.linalg.solve_ex(matrix, vector)[0]
 
-        def intercept_first(coef: Any) -> Any:
-            return np.roll(np.array(coef[:2].to_list()).reshape(2, -1), 1, 1)
-
         return [
             self.ours(),
             self.peer("torch", lambda: _newton(torch, solve, self.design, self.inputs[1])),
             self.peer("JAX", lambda: self.by_jax(), needs="jax", slow=self.device == CPU),
-            self.in_polars("logistic_reg", intercept_first, tol=1e-7),
+            self.in_polars("polars_ds", lambda own, x: own.logistic_reg(*x, target="y", tol=1e-7), first=1),
             self.beside("statsmodels", lambda X, y: self.answer(with_ones(X), y), 50, "statsmodels"),
         ]
 

@@ -1,5 +1,6 @@
 """The lasso, bounds, cross-validation and wide ridge fits. Loops time a few problems, and are scaled."""
 
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,10 +13,12 @@ from torch import Tensor
 import gpureg
 
 from . import peers
-from .contest import Contender, as_float64
+from .contest import Contender, as_float64, with_ones
 from .dense import Dense
 
 _LASSO = 0.2
+_IN_POLARS = 500  # problems
+_ALTERNATIONS = 100
 _GRID = np.logspace(-1, 4, 20)
 
 
@@ -23,6 +26,19 @@ def _scikit_learn(name: str, design: Tensor, y: Tensor, **options: Any) -> Any:
     from sklearn import linear_model
 
     return getattr(linear_model, name)(**options).fit(design.numpy(), y.numpy())
+
+
+def _by_polars_ols(add_intercept: bool = False, **options: Any) -> Callable[[Any, list[str]], Any]:
+    def coef(plugin: Any, x: list[str]) -> Any:
+        import polars as pl
+
+        # It would penalise an intercept, so the columns are centred instead.
+        y, *x = (pl.col(name) - pl.col(name).mean() if add_intercept else pl.col(name) for name in ("y", *x))
+        return plugin.compute_least_squares(
+            y, *x, mode="coefficients", ols_kwargs=plugin.OLSKwargs(**options)
+        )
+
+    return coef
 
 
 @dataclass
@@ -45,21 +61,27 @@ class Penalised(Dense):
     def table(self) -> Any:
         import polars as pl
 
-        X, y = (as_float64(own[:500]).numpy() for own in self.inputs)
-        columns = {f"x{k}": X[..., k].ravel() for k in range(self.n_features)}
-        return pl.DataFrame({"key": np.arange(y.size) // self.n_rows, "y": y.ravel(), **columns})
+        problems = [tuple(map(as_float64, self.problem(k))) for k in range(min(_IN_POLARS, self.n_problems))]
+        X, y = (torch.cat(own).numpy() for own in zip(*problems, strict=True))
+        columns = {f"x{k}": X[:, k].copy() for k in range(self.n_features)}
+        return pl.DataFrame({"key": np.arange(y.size) // self.n_rows, "y": y, **columns})
 
-    def in_polars(self, function: str, read: Callable[[Any], Any], **options: Any) -> Contender:
+    def in_polars(self, plugin: str, coef: Callable[[Any, list[str]], Any], first: int = 0) -> Contender:
+        """`coef(plugin's module, features)` gives the slopes, then any intercept, which may go `first`."""
+        module = plugin.replace("-", "_")
+
         def run() -> Any:
-            import polars_ds
+            expression = coef(importlib.import_module(module), self.table.columns[2:])
+            return self.table.group_by("key", maintain_order=True).agg(expression.alias("coef"))["coef"]
 
-            coef = getattr(polars_ds, function)(*self.table.columns[2:], target="y", add_bias=True, **options)
-            return self.table.group_by("key", maintain_order=True).agg(coef.alias("coef"))["coef"]
+        def read(result: Any) -> Any:
+            rows = np.array(
+                [list(own.values()) if isinstance(own, dict) else own for own in result[:2].to_list()]
+            )
+            return np.roll(rows.reshape(2, -1), first, 1)[:, : self.n_features + first]
 
-        scale = self.n_problems / min(500, self.n_problems)
-        return self.peer(
-            "(polars_ds)", run, read=read, counted=False, scale=scale, slow=True, needs="polars_ds"
-        )
+        scale = self.n_problems / min(_IN_POLARS, self.n_problems)
+        return self.peer(f"({plugin})", run, read=read, counted=False, scale=scale, slow=True, needs=module)
 
     def plain(self) -> Contender:
         return Contender("plain fit", lambda: gpureg.fit(*self.inputs).params, None)
@@ -99,7 +121,10 @@ class Lasso(Penalised):
             self.plain(),
             self.peer("(torch)", self.by_torch, counted=False),
             self.beside("scikit-learn", lambda X, y: self.answer(X, y, 1e-6), 100, "sklearn"),
-            self.in_polars("lin_reg", lambda coef: np.array(coef[:2].to_list())[:, :-1], l1_reg=_LASSO),
+            self.in_polars(
+                "polars_ds", lambda own, x: own.lin_reg(*x, target="y", add_bias=True, l1_reg=_LASSO)
+            ),
+            self.in_polars("polars-ols", _by_polars_ols(alpha=_LASSO, l1_ratio=1.0, add_intercept=True)),
         ]
 
 
@@ -134,8 +159,28 @@ class Unmixing(OneDesign):
     def fit(self) -> gpureg.Fit:
         return gpureg.fit(*self.inputs, bounds=(0, None), intercept=False)
 
+    def by_torch(self) -> Tensor:
+        """Alternating directions with one inverse, for as many rounds as the check needs."""
+        X, y = self.inputs
+        gram = X.T @ X
+        step = torch.linalg.eigvalsh(gram)[[0, -1]].prod().sqrt()
+        inverse = torch.linalg.inv(gram + step * torch.eye(len(gram), device=self.device))
+        start = y @ (X @ inverse)
+        state = torch.zeros_like(start)  # the coefficients where it is positive, else their multipliers
+        for _ in range(_ALTERNATIONS):
+            state = torch.addmm(start + state.clamp(max=0), state.abs(), inverse * step)
+        return state.relu()
+
     def contenders(self) -> list[Contender]:
-        return [self.ours(), self.plain(), self.beside("SciPy", self.answer, 1000, "scipy")]
+        options = {"tol": 1e-7, "max_iter": 10_000, "positive": True}
+        return [
+            self.ours(),
+            self.plain(),
+            self.peer("(torch)", self.by_torch, counted=False),
+            self.beside("SciPy", self.answer, 1000, "scipy"),
+            self.in_polars("polars_ds", lambda own, x: own.lin_reg(*x, target="y", **options)),
+            self.in_polars("polars-ols", _by_polars_ols(alpha=1e-12, l1_ratio=0.0, **options)),
+        ]
 
 
 @dataclass
@@ -158,10 +203,27 @@ class Folds(Penalised):
     def fit(self) -> gpureg.Fit:
         return gpureg.fit_cv(*self.inputs, ridge=_GRID)
 
+    def by_torch(self) -> Tensor:
+        """From each fold's moments, and one eigendecomposition of the others'."""
+        X, y = self.inputs
+        rows = with_ones(torch.cat([X, y[..., None]], 2)).tensor_split(5, 1)
+        own = torch.stack([fold.mT @ fold for fold in rows], 1).double()
+        rest = own.sum(1, keepdim=True) - own
+        mean = rest[..., :1, 1:] / rest[..., :1, :1]
+        centred = rest[..., 1:, 1:] - rest[..., 1:, :1] * mean
+        values, vectors = torch.linalg.eigh(centred[..., :-1, :-1])
+        shrunk = values[..., None] + torch.tensor(_GRID, device=self.device)
+        slopes = torch.nn.functional.pad(
+            -vectors @ (vectors.mT @ centred[..., :-1, -1:] / shrunk), (0, 0, 0, 1), value=1
+        )
+        factors = torch.cat([-mean @ slopes, slopes], 2)
+        return (own @ factors * factors).sum((1, 2)) / self.n_rows
+
     def contenders(self) -> list[Contender]:
         return [
             self.ours(lambda: self.fit().cv_loss),
             self.plain(),
+            self.peer("(torch)", self.by_torch, counted=False, slow=True),
             self.beside("scikit-learn", self.answer, 10, "sklearn"),
         ]
 

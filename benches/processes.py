@@ -8,7 +8,16 @@ from pathlib import Path
 import numpy as np
 import torch
 
-FIRST_CALLS = ("fit", "fit, groups", "fit_sgd", "fit_rolling")
+FIRST_CALLS = {
+    "fit": {},
+    "fit, groups": {},
+    "fit, lasso": {"lasso": 1e-4},
+    "fit_cv": {"ridge": [1e-3, 1.0]},
+    "fit_glm": {"family": "poisson"},
+    "fit_robust": {},
+    "fit_sgd": {},
+    "fit_rolling": {"window": 50},
+}
 MAP_OVER_CAP = 6
 _PARAMS = np.array([4.0, 2.0, -3.0])
 
@@ -28,11 +37,11 @@ def _problems(n_problems: int) -> np.ndarray:
 def first_call(call: str, device: str) -> float:
     """Seconds from `import gpureg` to the first answer."""
     table = torch.from_numpy(_problems(100)).to(device)
-    X, y, options = table[..., :2].contiguous(), table[..., 2].contiguous(), {}
+    X, y, options = table[..., :2].contiguous(), table[..., 2].contiguous(), FIRST_CALLS[call]
     if call == "fit, groups":
         X, y, options = X.flatten(0, 1), y.flatten(), {"groups": torch.arange(y.numel(), device=device) % 100}
-    elif call == "fit_rolling":
-        options = {"window": 50}
+    elif call == "fit_glm":
+        y = y.exp()
     start = time.perf_counter()
     import gpureg
 

@@ -96,6 +96,8 @@ def cases(quick: bool) -> Iterator[Case]:
     yield case("penalties", LeaveOneOut(size(100_000, 5), 500, 20), 1 / 30)
     yield case("dual", WideRidge(size(5_000, 5), 30, 1300), 1 / 2, 1 / 3)
     yield case("glm", Logistic(size(200_000, 10), 252, 5), 12, 6)
+    yield case("glm", Logistic(size(500_000, 10), 60, 3), None)
+    yield case("glm", Logistic(size(5_000, 10), 2000, 20), None)
     yield case("robust", Huber(size(100_000, 5), 252, 4), 1 / 40)
     yield case("messy", Messy(size(1_000_000, 5), 32, 2), 1 / 3)
     yield case("messy", Messy(size(200_000, 5), 252, 5), 1 / 3)

@@ -14,6 +14,7 @@ from . import ROOT
 from .contest import DEVICE, ON_GPU
 from .dense import Dense, Errors, Messy
 from .layouts import Groups, Rolling, Shared
+from .losses import Huber, Logistic
 from .penalties import _GRID, Folds, Lasso, LeaveOneOut, WideRidge
 from .processes import FIRST_CALLS, MAP_OVER_CAP, status_bytes
 from .report import limited_row
@@ -91,6 +92,9 @@ LARGE_JOBS = {
     "fit_cv of one tall design": lambda size: LeaveOneOut(2, 4000 * size, 8),
     "fit_cv with each row a fold": lambda size: EachRowAFold(1, 2000 * size, 8),
     "fit_cv with each ridge 100 times": lambda size: LongGrid(50 * size, 20, 8),
+    "fit_glm": lambda size: Logistic(1000 * size, 60, 3),
+    "fit_glm of one tall problem": lambda size: Logistic(1, 20_000 * size, 8),
+    "fit_robust": lambda size: Huber(160 * size, 252, 4),
 }
 
 

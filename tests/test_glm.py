@@ -1,6 +1,7 @@
 """Logistic and Poisson fits, against statsmodels, scikit-learn and a linear programme."""
 
 import dask.array as da
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,6 +17,7 @@ from sklearn.linear_model import LogisticRegression, PoissonRegressor
 import gpureg
 from examples.flights import load_flights
 from gpureg import Status, fit, fit_frame, fit_glm, fit_xarray
+from gpureg.core.backends import kernels_for
 
 FAMILIES = {"binomial": sm.families.Binomial(), "poisson": sm.families.Poisson()}
 
@@ -181,6 +183,13 @@ def test_long_and_wide_problems(compiled_target, rng):
     assert result.params.dtype == np.float32
 
 
+def test_one_long_problem_takes_several_warps(triton_target, rng):
+    X, y = outcomes(rng, "binomial", (700,), 2)
+    result = triton_target.run(fit_glm, X, y, family="binomial", cov="classical")
+    truth = sm.GLM(y, sm.add_constant(X), FAMILIES["binomial"]).fit(tol=1e-14)
+    assert_allclose([result.params, result.stderr], [truth.params, truth.bse], 1e-7)
+
+
 def test_a_formula_with_exposure_saved_and_scored(compiled_target, tmp_path):
     df = flights().assign(late=lambda own: own.arr_delay > 15)
     df = (
@@ -248,13 +257,111 @@ def test_what_a_likelihood_does_not_predict():
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_row_far_out_with_a_ridge_is_right_or_not_ok(compiled_target, rng, family):
-    x = rng.normal(size=200)
-    y = np.r_[0, rng.random(199) < expit(-x[1:])]
-    X = np.array([np.r_[far, x[1:]] for far in (1e3, 1e7, 1e9, 1e10, 1e12)])[..., None]
-    result = compiled_target.run(fit_glm, X, y, family=family, ridge=1.0)
-    assert result.ok[:2].all() and set(result.status[~result.ok]) <= {Status.NOT_CONVERGED}
-    assert_allclose(result.params[result.ok] / result.params[0], 1, 1e-6)
+@pytest.mark.parametrize("ridge", [0.0, 1.0])
+def test_a_row_far_out_on_its_own_side_changes_nothing(target, rng, family, ridge):
+    n, sizes = (30, [1e10]) if target.name == "interpreter" else (200, [1e3, 1e7, 999999999, 1e12, 9.97e36])
+    X = np.tile(rng.normal(size=(n, 2)), (len(sizes), 1, 1))
+    y, X[:, 0, 0] = np.r_[0, rng.random(n - 1) < expit(-X[0, 1:, 0])], sizes
+    options = {"family": family, "ridge": ridge, "cov": None if ridge else "classical"}
+    result, expected = target.run(fit_glm, X, y, **options), fit_glm(X[0, 1:], y[1:], **options)
+    assert result.ok.all() and (result.n_obs == n).all()
+    assert_allclose(result.params / expected.params, 1, 1e-6)
+    assert_allclose(result.deviance, expected.deviance)
+    if not ridge:
+        assert_allclose(result.stderr / expected.stderr, 1, 1e-6)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_row_far_out_on_the_wrong_side_pins_its_feature(compiled_target, rng, family):
+    X = np.tile(rng.normal(size=(200, 2)), (3, 1, 1))
+    y, X[:, 0, 0] = np.r_[0, rng.random(199) < expit(X[0, 1:, 0])], [1e9, 1e12, 1e30]
+    result, expected = (
+        compiled_target.run(fit_glm, X, y, family=family),
+        fit_glm(X[0, 1:, 1], y[1:], family=family),
+    )
+    assert result.ok[:2].all() and result.status[2] in (Status.OK, Status.ILL_CONDITIONED)
+    assert_allclose(result.params[result.ok][:, [0, 2]] / expected.params, 1, 1e-5)
+    # Its pull on the feature balances that of all the others.
+    pull = (y[1:] - expected.predict(X[0, 1:, 1])) @ X[0, 1:, 0]
+    assert_allclose(result.predict(X)[:2, 0] * X[:2, 0, 0], pull, 1e-4)
+
+
+def test_a_row_far_out_hides_no_separation(compiled_target, rng):
+    X, y = outcomes(rng, "poisson", (4, 40), 2)
+    X[:, 0, 0], X[..., 1], y[:, 0], y[:, -3:] = [1e9, -1e9, 1e12, 0], np.arange(40) >= 37, 0, 0
+    groups = np.repeat(range(4), 40)
+    result = compiled_target.run(
+        fit_glm, X.reshape(-1, 2), y.ravel(), groups=groups, family="poisson", exposure=2
+    )
+    assert (result.status == Status.SEPARATED).all() and np.isnan(result.sigma).all()
+
+
+def test_weights_of_very_different_sizes(compiled_target, rng):
+    X, y = outcomes(rng, "binomial", (300, 40), 2)
+    y, weights = y.round(), np.exp(rng.normal(0, 6, y.shape))
+    result = compiled_target.run(fit_glm, X, y, family="binomial", weights=weights)
+    pulls = (weights * result.residuals(X, y))[..., None] * X
+    assert result.ok.all() and (abs(pulls.sum(1)) < 1e-6 * abs(pulls).sum(1)).all()
+
+
+def test_a_rare_outcome_with_a_strong_indicator(target):
+    result = target.run(fit_glm, [0, 1], [1e-7, 0.5], family="binomial", weights=[1e8, 20])
+    assert result.ok and result.n_iter < 10
+    assert_allclose(result.predict([0, 1]), [1e-7, 0.5])
+
+
+@pytest.mark.parametrize(
+    ("function", "options"),
+    [
+        (fit_glm, {"family": "poisson", "exposure": 2.0, "ridge": 3.0}),
+        (gpureg.fit_robust, {"cov": "classical"}),
+    ],
+)
+def test_rows_too_many_to_copy_are_read_for_each_pass(target, rng, monkeypatch, function, options):
+    X, y = outcomes(rng, "poisson", (1100,), 9)
+    y[[5, 1030]], options = np.nan, options | {"max_iter": 1 if target.name == "interpreter" else 100}
+    expected = function(X, y, **options)
+    monkeypatch.setattr(kernels_for(target.device).reweighted, "_COPIED_BYTES", 0)
+    result = target.run(function, X, y, **options)
+    assert_allclose(
+        [*result.params, result.rss, result.sigma], [*expected.params, expected.rss, expected.sigma], 1e-9
+    )
+
+
+@pytest.mark.parametrize("split", ["shuffled", "indexed"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {
+            "y": "late",
+            "method": "glm",
+            "family": "poisson",
+            "exposure": "hour",
+            "cov": "cluster",
+            "clusters": "month",
+        },
+        {"y": "arr_delay", "method": "robust", "cov": "classical"},
+        {"y": "arr_delay", "method": "cv", "ridge": [1e2, 1e4, 1e6]},
+    ],
+)
+def test_a_dask_frame(split, options):
+    df, keys = (
+        flights().assign(late=lambda own: own.arr_delay > 15),
+        {"x": "dep_delay", "by": ["origin", "dest"]},
+    )
+    df = (
+        df.set_index("dest").sort_index(kind="stable")
+        if split == "indexed"
+        else df.assign(origin=df.origin.where(df.hour > 6))
+    )
+    result, expected = (
+        fit_frame(own, **keys, **options) for own in (dd.from_pandas(df, 5), df.reset_index())
+    )
+    pd.testing.assert_frame_equal(result.to_frame(), expected.to_frame(), check_dtype=False)
+    assert_allclose(result.predict(df.reset_index()), expected.predict(df.reset_index()))
+    assert str(result) == str(expected)
+    with pytest.raises(ValueError, match="of all its rows"):
+        fit_frame(dd.from_pandas(df, 5), x="dep_delay", **options)
 
 
 @pytest.mark.parametrize("light", [1e-6, 1e-10, 1e-13])

@@ -100,3 +100,15 @@ def test_singular_and_repaired_problems(rng):
 def test_penalties(rng, function, options, launches, waits):
     X, y = torch.tensor(rng.normal(size=(4, 12, 2))), torch.tensor(rng.normal(size=(4, 12)))
     assert_within(work_of(lambda: function(X, y, **options).coef), launches, waits)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it takes the interpreter")
+@pytest.mark.parametrize(
+    ("function", "options", "launches", "waits"),
+    [(gpureg.fit_glm, {"family": "poisson"}, 7, 2), (gpureg.fit_robust, {"max_iter": 2}, 2, 1)],
+)
+def test_other_losses(rng, function, options, launches, waits):
+    X, y = torch.tensor(rng.normal(size=(4, 12, 2))), torch.tensor(rng.poisson(3, (4, 12)) * 1.0)
+    work = work_of(lambda: function(X, y, **options).coef)
+    assert_within(work, launches, waits)
+    assert work.launches.count("_narrow_reweighted") == 1

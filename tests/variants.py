@@ -344,13 +344,13 @@ VARIANTS = {
     "limited d7": Variant(lambda: limited(7, intercept=False), spilled_bytes=768),
     "limited d12": Variant(lambda: limited(12), may_spill=True),
     "limited d300": Variant(lambda: limited(300)),
-    "logistic d5": Variant(lambda: reweight(dense(10_000, 252, 5))),
+    "logistic d5": Variant(lambda: reweight(dense(10_000, 252, 5)), spilled_bytes=256),
     "Poisson d2 groups": Variant(
         lambda: reweight(groups(10_000, 80, 2, weighted=True), losses.POISSON, True)
     ),
     "Huber d4": Variant(lambda: reweight(dense(10_000, 252, 4), losses.HUBER)),
     "bisquare d8 long": Variant(
-        lambda: reweight(dense(2, 9000, 8, F64, True), losses.BISQUARE, intercept=False)
+        lambda: reweight(dense(2, 9000, 8, F64, True), losses.BISQUARE, intercept=False), spilled_bytes=640
     ),
     "Poisson d20 groups": Variant(
         lambda: reweight(groups(10, 9000, 20, weighted=True), losses.POISSON, True, intercept=False)

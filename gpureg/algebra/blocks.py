@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..kernels.rows import Rows
 
-_CPU_BYTES, _GPU_BYTES = 1 << 23, 1 << 27  # of x or y in a block
+_CPU_BYTES, _GPU_BYTES = 1 << 22, 1 << 27  # of x or y in a block
 _LARGEST_BYTES = 1 << 26  # of a design that is copied whole
 
 
@@ -196,11 +196,15 @@ def blocks_of(
         yield from map(of_items, alike.split(max(1, int(min(budget / item_bytes, len(alike))))))
 
 
+def _mean(values: Tensor, weights: Tensor) -> Tensor:
+    return (weights / weights.sum(1, keepdim=True).clamp(min=2.0**-1000))[:, None] @ values
+
+
 def centred(values: Tensor, weights: Tensor, intercept: bool) -> tuple[Tensor, Tensor]:
     """(D, n, k) less their weighted means, (D, 1, k), which are zero without an intercept."""
     if not intercept:
         return values, values.new_zeros(len(values), 1, values.shape[2])
-    mean = (weights / weights.sum(1, keepdim=True).clamp(min=2.0**-1000))[:, None] @ values
+    mean = _mean(values, weights)
     return values - mean, mean
 
 
@@ -210,5 +214,6 @@ def centred_closely(values: Tensor, weights: Tensor, intercept: bool) -> tuple[T
     if not (intercept and weights.shape[1]):
         return centred(values, weights, intercept)
     first = values.detach()[torch.arange(len(values), device=values.device), weights.argmax(1), None]
-    values, mean = centred(values - first, weights, intercept)
-    return values, mean + first
+    values = values - first
+    mean = _mean(values, weights)
+    return values - mean if torch.is_grad_enabled() else values.sub_(mean), mean + first

@@ -104,7 +104,7 @@ class Reweighter(NamedTuple):
         rule = rule._replace(keep_root=True)
         found = self._from(rows, rule, solve(LocalData(rows, rows.device), rule), 0)
         if self.loss.settings is None:  # a likelihood's scale is 1, and NaN if it failed
-            quiet(found.steps.scale)[:] = quiet(found.steps.scale) * 0 + 1
+            quiet(found.steps.scale)[:] = quiet(found.steps.scale).clip(1, 1)
         return found
 
     def sandwich(self, rows: Rows, rule: Rule, solution: Solution, kind: Sandwich) -> Solution:

@@ -11,6 +11,7 @@ from .elimination import Path, rows_apart
 
 # Of the largest singular value: what may be rounding, and the least that leaves a loss its digits.
 _LEAST_SINGULAR, _LEAST_TRUSTED = 2.0**-46, 2.0**-22
+_THINNING_ERROR = 2.0**-36
 _EVEN_RANGE = 2.0**12  # of the sizes of rows or columns, within which none hides in another's rounding
 
 # From y, (D, T, n), centred and times the roots of the weights: the sums of squared errors, (D, T, K).
@@ -46,10 +47,22 @@ def _decomposed(x: Tensor, weights: Tensor, intercept: bool, grid: Tensor) -> tu
     return U.mul_(weights[..., None] > 0), s * is_real, V.mT * is_real[:, None]
 
 
-def _quadratic(parts: Tensor, linear: Tensor, squares: Tensor) -> Tensor:
-    """(D, T, K): 2 z'a + z'Bz for the `parts` z, (D, T, r), a of (D, T, K r) and B of (D, r, K r)."""
-    terms = torch.baddbmm(linear, parts, squares, beta=2).unflatten(2, (-1, max(1, parts.shape[2])))
-    return terms.mul_(parts[:, :, None]).sum(3)
+def _quadratic(parts: Tensor, linear: Tensor | None, squares: Tensor) -> Tensor:
+    """(D, T, K): 2 z'a + z'Bz for the `parts` z, (D, T, r), any a of (D, T, K r), and B of (D, r, K r)."""
+    terms = parts @ squares if linear is None else torch.baddbmm(linear, parts, squares, beta=2)
+    return terms.unflatten(2, (-1, max(1, parts.shape[2]))).mul_(parts[:, :, None]).sum(3)
+
+
+def _thinned(gains: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Two factors of (1, n, K), if they are far thinner and give each entry to its own digits. Leverages
+    change so smoothly with the ridge that they mostly are."""
+    if not gains.isfinite().all():
+        return None
+    _, s, V = torch.linalg.svd(gains, full_matrices=False)
+    right = V[:, : int((s > s[:, :1] * _LEAST_SINGULAR).sum())]
+    left = gains @ right.mT
+    is_close = ((left @ right - gains).abs() <= gains * _THINNING_ERROR).all()
+    return (left, right) if 0 < 3 * right.shape[1] <= 2 * gains.shape[2] and is_close else None
 
 
 def leave_one_out(block: Block, scored: Tensor, intercept: bool, every: Tensor) -> tuple[Path, Tensor]:
@@ -76,13 +89,21 @@ def leave_one_out(block: Block, scored: Tensor, intercept: bool, every: Tensor) 
         )
         errors = U[:, :, None] * shrunk[:, None] * gains[..., None]  # (D, n, K, r): for each unit of a part
         squares = torch.einsum("dnki,dnkj->dikj", errors, errors).flatten(2)
-        gains = gains.where(has_rest[..., None], 0.0)
-        linear, gains = (errors * gains[..., None]).flatten(2), gains.square()
+        gains = gains.where(has_rest[..., None], 0.0).square()
+        thin = _thinned(gains) if len(U) == 1 else None
+        linear = ((gains if thin is None else thin[0])[..., None] * U[:, :, None]).flatten(2)  # (D, n, K r)
+        mixing = None if thin is None else (thin[1][:, :, None] * shrunk.mT[:, None]).flatten(1, 2)
 
         def losses(y: Tensor) -> Tensor:
             parts = y @ U
             rest = torch.baddbmm(y, parts, U.mT, alpha=-1)
-            return _quadratic(parts, rest @ linear, squares).baddbmm_(rest.square_(), gains)
+            products = (rest @ linear).unflatten(2, (-1, parts.shape[2]))
+            if mixing is None:
+                found = _quadratic(parts, products.mul_(shrunk[:, None]).flatten(2), squares)
+            else:
+                found = _quadratic(parts, None, squares)
+                found.baddbmm_(products.mul_(parts[:, :, None]).flatten(2), mixing, alpha=2)
+            return found.baddbmm_(rest.square_(), gains)
 
         return losses
 

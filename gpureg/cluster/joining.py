@@ -13,7 +13,7 @@ from ..results.curves import Curves, Piece
 from ..results.fit import Fit
 
 
-def joined(fits: Sequence[Any], places: Sequence[tuple[slice, ...]], shape: tuple[int, ...]) -> Fit:
+def joined(fits: Sequence[Any], places: Sequence[tuple[Any, ...]], shape: tuple[int, ...]) -> Fit:
     """Fit k fills `places[k]` of a batch of `shape`. All are on the CPU."""
 
     def join(*fields: Tensor | None) -> Tensor:

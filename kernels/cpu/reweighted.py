@@ -20,7 +20,7 @@ from .reader import PITCH, Reader, Span, locate, read_tile, reader_of, row_at
 from .simd import Pointer, advance, keep_loops, load, pointer, splat, store, where
 
 _COLUMNS, _LANES = 8, 16
-_MOST_VALUES = 1 << 26  # in all threads' copies
+_COPIED_BYTES = 1 << 28  # of all threads
 
 
 @inline
@@ -98,8 +98,13 @@ def _reweighted(
         params = advance(pointer(out.params, 0.0), number * p)
         item = Item(
             *(length, TILE_ROWS, 0.0, splat(0.0, _LANES), True, first_slope, ridge),
-            *(advance(pointer(out.root, 0.0), number * p * p), n_rows, settings is not None),
-            *((reader, span, offsets, locate(offsets, number).y, shift, tile), work, small),
+            *(advance(pointer(out.root, 0.0), number * p * p), n_rows),
+            *(
+                (reader, span, offsets, locate(offsets, number).y, shift, tile),
+                work,
+                small,
+                settings is not None,
+            ),
         )
         fitted = (
             status * 1.0,
@@ -131,7 +136,7 @@ def reweight(
         reader._replace(y=0, y_like=np.float64(0)) if offsets is None else reader_of(rows._replace(y=offsets))
     )
     n_copies, n_runs = max(1, min(rows.n_items, torch.get_num_threads())), COLUMNS + d + 1
-    room = max(TILE_ROWS, min(rows.longest + d, _MOST_VALUES // (n_copies * n_runs)))
+    room = max(TILE_ROWS, min(rows.longest + d, _COPIED_BYTES // (8 * n_copies * n_runs)))
     n_values = (d + 2) * PITCH + (n_equation_runs(d + 1) + 3) * (2 * d + 2 + _COLUMNS)
     n_values += n_runs * (room + 3 * _LANES)
     steps = Steps.empty(rows.n_items, CPU)

@@ -20,7 +20,7 @@ def load(place: tl.tensor, mask: tl.tensor = None) -> tl.tensor:
     value = tl.full(place.shape, 0, place.dtype.element_ty)
     for _ in range(_one()):
         value = tl.load(place) if mask is None else tl.load(place, mask=mask, other=0)
-        place += 16  # which keeps what is known of its alignment
+        place += 1
     return value
 
 
@@ -28,4 +28,4 @@ def load(place: tl.tensor, mask: tl.tensor = None) -> tl.tensor:
 def store(place: tl.tensor, value: tl.tensor, mask: tl.tensor = None) -> None:
     for _ in range(_one()):
         tl.store(place, value, mask=mask)
-        place += 16  # which keeps what is known of its alignment
+        place += 1

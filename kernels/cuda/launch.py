@@ -11,7 +11,8 @@ How arguments reach a kernel:
 
 The compiler evaluates the annotations of parameters and locals, and knows `tl.tuple` but not `tuple`. A
 kernel's parameter may not be called `params`, `options` or `backend`, which Triton's binder uses itself.
-Under Triton 3.6 a named tuple inside a plain one loses its names.
+Under Triton 3.6 a named tuple inside a plain one loses its names, and the constants of any inner tuple are
+lost unless each tuple around it ends in a constant.
 """
 
 from collections.abc import Callable

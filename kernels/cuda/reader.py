@@ -200,7 +200,7 @@ def fetch_run(
         values += (_load(first + tl.cast(reader.x_column, tl.int64) * column, mask, ALONE),)
     else:
         places = tl.expand_dims(first + column, -1) + tl.arange(0, V)
-        run = _load(places, _along_columns(mask), ALONE)
+        run = tl.load(places, mask=_along_columns(mask), other=0.0)
         if V == 2:
             values += tl.split(run)
         else:
@@ -217,8 +217,9 @@ def fetch_columns(
 ) -> tuple:
     """A tuple of x's D columns, each shaped like `mask` and zero outside it."""
     values: tl.tuple = ()
-    for j in tl.static_range(0, D, reader.vector):
-        values += fetch_run(reader, span, row, mask, j, reader.vector, ALONE)
+    V: tl.constexpr = 1 if ALONE else reader.vector  # Triton 3.6 cannot compile a vector of `access`
+    for j in tl.static_range(0, D, V):
+        values += fetch_run(reader, span, row, mask, j, V, ALONE)
     return values
 
 

@@ -19,7 +19,7 @@ from . import narrow_rows, plan
 from .access import load, store
 from .lane_rules import in_memory, in_registers, work_at
 from .lanes import lane_items
-from .launch import WARP, gpu_of, launch
+from .launch import WARP, Gpu, gpu_of, launch
 from .narrow_rows import Source, whitening_of
 from .reader import Reader, Span, fetch_run, fetch_target, locate, reader_of, row_at
 from .rules import or_nan
@@ -29,6 +29,8 @@ _TARGET, _WEIGHT, _OFFSET, _COLUMNS, _TILE_ROWS = map(
     tl.constexpr,
     (reweighting.TARGET, reweighting.WEIGHT, reweighting.OFFSET, reweighting.COLUMNS, reweighting.TILE_ROWS),
 )
+_COPIED_BYTES = plan.SCRATCH_BYTES
+_LONGEST_BEFORE_PROGRAMS = 8192  # rows: room for longer copies would leave too few programs
 
 
 class _Copied(NamedTuple):
@@ -134,7 +136,6 @@ def _narrow_reweighted(
             ridge,
             basis,
             n_rows,
-            IS_ROBUST and reader.weights is not None,
             Source(
                 reader,
                 span,
@@ -152,6 +153,7 @@ def _narrow_reweighted(
             ),
             None,
             None,
+            IS_ROBUST and reader.weights is not None,
         ),
         zero,
         P,
@@ -218,10 +220,10 @@ def _wide_reweighted(
                     ridge,
                     out.root + number * p * p,
                     n_rows,
-                    IS_ROBUST,
                     _Copied(reader, span, offsets, number, out.centre + number * (d + 1), HAS_OFFSETS),
                     work,
                     small,
+                    IS_ROBUST,
                 ),
                 (vectors, d * 0 + 1),
                 p,
@@ -238,6 +240,17 @@ def _wide_reweighted(
                 tl.store(params + k, tl.load(answer[0] + k, mask=k < p), mask=k < p)
         tl.debug_barrier()
         _store(out, steps, number, fitted, found, number >= 0)
+
+
+def _wide_plan(shape: plan.Shape, p: int, gpu: Gpu) -> tuple[int, int, int, int]:
+    """The programs; the rows that each one's copy may have; all its float64 values; and its lanes."""
+    lanes, n_runs, longest = plan.wide_step_lanes(shape), reweighting.COLUMNS + p, shape.longest + p
+    n_small_runs = reweighting.n_equation_runs(p) + reweighted.N_VECTORS // 2
+    fixed = (n_small_runs * plan.ceil_div(2 * p + 1, lanes) + 2 * n_runs) * lanes
+    wanted = min(shape.typical + p, _LONGEST_BEFORE_PROGRAMS)
+    n_programs = plan.programs_with_scratch(shape.n_items, lanes, fixed + n_runs * wanted, gpu)
+    room = min(longest, max(reweighting.TILE_ROWS, _COPIED_BYTES // (8 * max(1, n_programs) * n_runs)))
+    return n_programs, room, fixed + n_runs * room, lanes
 
 
 def reweight(
@@ -263,20 +276,7 @@ def reweight(
         warps = max(1, lanes // WARP)
         launch(_narrow_reweighted, n_programs, device, *arguments, d, lanes, turns, warps=warps, **options)
         return steps
-    lanes, n_runs = plan.wide_step_lanes(shape), reweighting.COLUMNS + p
-    fixed = (
-        (reweighting.n_equation_runs(p) + reweighted.N_VECTORS // 2) * plan.ceil_div(2 * p + 1, lanes) * lanes
-    )
-    fixed += n_runs * 2 * lanes
-    # Copies of long items would leave room for few programs.
-    least = max(reweighting.TILE_ROWS, min(shape.typical, 8 * reweighting.TILE_ROWS) + d)
-    n_programs = plan.programs_with_scratch(
-        shape.n_items, lanes, fixed + n_runs * min(least, shape.longest + d), gpu
-    )
-    room = min(
-        shape.longest + d, max(least, (plan.SCRATCH_BYTES // (8 * max(1, n_programs)) - fixed) // n_runs)
-    )
-    space = allocate((n_programs, fixed + n_runs * room), device)
-    sizes = d, room, space.shape[1], lanes
-    launch(_wide_reweighted, n_programs, device, *arguments, space, *sizes, warps=lanes // WARP, **options)
+    n_programs, room, n_values, lanes = _wide_plan(shape, p, gpu)
+    sizes = allocate((n_programs, n_values), device), d, room, n_values, lanes
+    launch(_wide_reweighted, n_programs, device, *arguments, *sizes, warps=lanes // WARP, **options)
     return steps

@@ -52,7 +52,7 @@ class Item(NamedTuple):
     basis: Any  # a source for `entry`: the root of the least-squares fit
     # The rest is for `reweighting` and its like alone.
     n_rows: Any
-    scales: Any  # as in `prepared_row`
     source: Any  # the back end's own
-    work: Any = None  # for the rows
-    small: Any = None  # for the equations
+    work: Any  # for the rows, or None
+    small: Any  # for the equations
+    scales: Any  # as in `prepared_row`
