@@ -153,6 +153,13 @@ def test_what_pivoting_leaves_is_solved_and_harms_no_other(target, rng):
         assert (result.params[2] == target.run(fit, X[2], y[2], bounds=(-9, 9)).params).all()
 
 
+def test_moments_are_taken_a_run_at_a_time(triton_target, rng, monkeypatch):
+    (X, y), lasso = noisy_problems(rng, (5, 12), 2), np.linspace(0.1, 2, 5)
+    expected = fit(X, y, lasso=lasso, ridge=lasso).params
+    monkeypatch.setattr("gpureg.kernels.cuda.plan.items_in_scratch", lambda _: 2)
+    assert_allclose(triton_target.run(fit, X, y, lasso=lasso, ridge=lasso).params, expected)
+
+
 def test_absent_parts_of_an_exact_mixture_are_zero(target, rng):
     X, shares = rng.uniform(size=(30, 5)), rng.uniform(size=(20, 5)) * rng.integers(0, 2, (20, 5))
     result = target.run(fit, X, shares @ X.T, bounds=(0, None), intercept=False)

@@ -98,10 +98,13 @@ class Search(NamedTuple):
         n_folds = self.n_folds or 1
         if rows.labels is not None and rows.y.numel():
             n_folds = min(rows.longest, int(unexpanded(rows.labels).max()) + 1)
-        # A ridge search holds little but its sums, so a GPU's chunks may be larger, to take fewer launches.
-        copies = 8 if problems.limits is not None else 1 if problems.device.type == "cpu" else 0.5
-        item_bytes = (n_folds + 2) * sums_bytes(rows) * copies + 16 * len(self.grid)
-        costs = {"item_bytes": item_bytes, "row_bytes": 48 if self.n_folds is None else 12 + rows.n_features}
+        item_bytes = (n_folds + 2) * sums_bytes(rows) * (1 if problems.limits is None else 8) + 16 * len(
+            self.grid
+        )
+        row_bytes = 48 if self.n_folds is None else 12 + rows.n_features
+        # A ridge search holds little else, and on a GPU each chunk costs many launches.
+        share = 3 / 8 if problems.limits is None and problems.device.type != "cpu" else 1
+        costs = {"item_bytes": item_bytes * share, "row_bytes": row_bytes * share}
         return map_items(rows, problems.device, job, passes=2 + len(self.grid) / 4, **costs)  # type: ignore[arg-type]
 
     def _found(self, problems: Problems, solves: bool) -> _Found:

@@ -55,7 +55,6 @@ def chunk_costs(problems: Problems) -> dict[str, Any]:
     keeps_sums |= kind is not None and not kernels_for(problems.device).takes_sandwich(
         rows._replace(labels=None), kind
     )
-    keeps_sums |= problems.limits is not None and problems.device.type != "cpu"
     sorts_rows = not (rows.labels is None or rows.shares(rows.labels))
     return {
         "item_bytes": 5 * sums_bytes(rows) * keeps_sums,

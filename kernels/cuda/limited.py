@@ -11,7 +11,7 @@ from . import plan
 from .access import load, store
 from .lane_rules import ACTIVE_SET, LIMITS, PIVOTING, work_at
 from .launch import WARP, gpu_of, launch
-from .moments import moments
+from .moments import moments_between
 from .rules import or_nan
 
 _MOST_LANES = 8 * WARP
@@ -126,18 +126,17 @@ def _by_active_set(
             place = tl.min(tl.where(is_left & (work.lanes > place), work.lanes, LANES))
 
 
-def factor_limited(sums: Sums, rule: Rule) -> Solution:
-    """An item whose moments have lost their digits is ILL_CONDITIONED, and an rss that has is NaN."""
+def _fill(sums: Sums, rule: Rule, out: Solution) -> None:
     (n_items, width), device = sums.shift.shape, sums.shift.device
     assert rule.limits is not None
     d, lanes = width - 1, min(_MOST_LANES, max(WARP, plan.power_above(width)))
-    out, n_runs = Solution.of_limited(n_items, d, rule, device), active_set.n_runs(d)
+    n_runs = active_set.n_runs(d)
     tensors = sums, RuleView.of(rule, device), rule.limits, out
     numbers, is_narrow = (rule.limits.stride(0), n_items, d), d <= pivoting.WIDEST
     if is_narrow:
         launch(_by_pivoting, plan.ceil_div(n_items, WARP), device, *tensors, *numbers, roomy=True)
         if rule.repairing and not (out.status == rules.NOT_CONVERGED).any():  # only such a rule may wait
-            return out
+            return
     pitch = plan.ceil_div(width, lanes) * lanes
     n_programs = plan.programs_with_scratch(n_items, lanes, n_runs * pitch, gpu_of(device))
     run = max(1, min(lanes, n_items // max(1, 4 * n_programs))) if is_narrow else 1
@@ -151,9 +150,24 @@ def factor_limited(sums: Sums, rule: Rule) -> Solution:
         roomy=True,
         enable_fp_fusion=False,  # an item's lanes must agree to the bit on what they branch on
     )
+
+
+def factor_limited(sums: Sums, rule: Rule) -> Solution:
+    """An item whose moments have lost their digits is ILL_CONDITIONED, and an rss that has is NaN."""
+    out = Solution.of_limited(len(sums.shift), sums.shift.shape[1] - 1, rule, sums.shift.device)
+    _fill(sums, rule, out)
     return out
 
 
 def solve_limited(rows: Rows, rule: Rule) -> Solution:
     """The same as `factor_limited(moments(rows), rule)`."""
-    return factor_limited(moments(rows), rule)
+    out, step = (
+        Solution.of_limited(rows.n_items, rows.n_features, rule, rows.device),
+        plan.items_in_scratch(rows.n_features),
+    )
+    step -= step % WARP if step > WARP else 0  # so that each run's results are aligned alike
+    for first in range(0, rows.n_items, step):
+        items = slice(first, min(first + step, rows.n_items))
+        own = Solution._make(field if field is None else field[items] for field in out)
+        _fill(moments_between(rows, items.start, items.stop), rule.take(items), own)
+    return out
