@@ -13,6 +13,7 @@ import torch
 from conftest import ROOT
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import noisy_problems
+from scipy import sparse
 
 from gpureg import fit
 from gpureg.core import backends
@@ -35,6 +36,7 @@ X, Y = np.zeros((6, 2)), np.zeros(6)
         ((["1", "2"], [1, 2]), {}, TypeError, "Convert text"),
         ((np.arange(6).astype("M8[D]"), Y), {}, TypeError, "timedelta64"),
         ((torch.eye(6).to_sparse(), Y), {}, TypeError, "dense"),
+        ((sparse.csr_array(X), Y), {}, TypeError, "toarray"),
         ((X, Y), {"axis": 1}, ValueError, "no axis=1"),
         ((X, Y), {"weights": Y[:5]}, ValueError, "one weight for each row"),
         ((X, Y), {"ridge": -1}, ValueError, "at least 0"),

@@ -67,9 +67,8 @@ def test_dense_with_weights_and_gaps(target, rng, family, cov, intercept):
         )
         assert_allclose([found.deviance, found.n_obs, found.sigma], [truth.deviance, truth.nobs, 1], 1e-9)
         assert_allclose(found.conf_int(), truth.conf_int(), 1e-6)
-        assert_allclose(
-            found.f_test(["x0", "x1"]).fvalue, truth.f_test(np.eye(2 + intercept)[-2:]).fvalue, 1e-6
-        )
+        own_test, true_test = found.f_test(["x0", "x1"]), truth.f_test(np.eye(2 + intercept)[-2:])
+        assert_allclose([own_test.fvalue, own_test.pvalue], [true_test.fvalue, true_test.pvalue], 1e-6)
         assert_allclose(found.residuals(X[k], y[k], **own)[used], truth.resid_response, atol=1e-7)
         interval = found.predict_interval(X[k, used], kind="confidence", **rest)
         assert_allclose(np.transpose(interval[1:]), truth.get_prediction(design, **rest).conf_int(), 1e-6)

@@ -137,6 +137,8 @@ def as_array(value: Any, name: str) -> np.ndarray:
         return values
     if (column := _as_series(value)) is not None:
         return column_values(column, name)
+    if library_of(value) == "scipy":
+        raise TypeError(f"{name} is sparse. Pass a dense array, as from {name}.toarray().")
     try:
         # Only the masked constructor keeps the masks of a list of masked arrays.
         array = np.ma.asarray(value) if isinstance(value, list | tuple) else np.asanyarray(value)

@@ -32,8 +32,8 @@ def check_width(shape: Sequence[int]) -> None:
     if shape[-1] > MAX_FEATURES:
         raise ValueError(
             f"X has shape {tuple(shape)}, so {shape[-1]:,} features, and the limit is {MAX_FEATURES:,}, "
-            "except in a ridge fit of no more rows than that. If X's last axis holds the rows of a single "
-            "feature, pass X[..., None]."
+            "except for fit and fit_cv with ridge alone and no more rows than that. If X's last axis holds "
+            "the rows of a single feature, pass X[..., None]."
         )
 
 

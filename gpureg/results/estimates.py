@@ -317,8 +317,11 @@ class Estimates:
         """
         given = self._estimated
         matrix = hypotheses.restrictions_of(R, self.param_names, given.params.device)
-        fvalue, df_num, df_denom, log_pvalue = hypotheses.f_test(
-            given, matrix, value, None if self.tensors.reweighted is None else self._divisor
-        )
+        freedom, n_clusters = None, self.tensors.covariance.n_clusters  # type: ignore[union-attr]
+        if n_clusters is not None:
+            freedom = inference.cluster_freedom(n_clusters)
+        elif self.tensors.reweighted is not None:
+            freedom = self._divisor
+        fvalue, df_num, df_denom, log_pvalue = hypotheses.f_test(given, matrix, value, freedom)
         pvalue, df_denom = self._wide_out(log_pvalue.exp()), self._wide_out(df_denom.nan_to_num(0.0))
         return FTest(self._out(fvalue), pvalue, df_num, df_denom, self._wide_out(log_pvalue))

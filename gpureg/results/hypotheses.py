@@ -212,8 +212,5 @@ def f_test(
     if given.ratio is not None:
         involved = given.ratio.diagonal(0, -2, -1)[..., matrix.any(0)]
         wald.masked_fill_(involved.isnan().any(-1), math.nan)
-    if df_denom is not None:
-        freedom = df_denom
-    elif given.n_clusters is not None:
-        freedom = inference.cluster_freedom(given.n_clusters)
+    freedom = freedom if df_denom is None else df_denom
     return wald / len(matrix), len(matrix), freedom, _log_tail(wald, len(matrix), freedom)
