@@ -303,6 +303,21 @@ def test_weights_of_very_different_sizes(compiled_target, rng):
     assert result.ok.all() and (abs(pulls.sum(1)) < 1e-6 * abs(pulls).sum(1)).all()
 
 
+@pytest.mark.parametrize("exposure", [None, [1e9, 1e9, 1, 1, 1, 1, 1]])
+def test_zeros_beside_huge_counts_are_no_separation(target, exposure):
+    X, y = [[0, 0], [0, 0], [1, -1], [1, 1], [1, 0], [1, 0], [1, 0]], [1e9, 1e9, 0, 0, 1, 2, 1]
+    result = target.run(fit_glm, X, y, family="poisson", exposure=exposure)
+    assert result.ok
+    assert_allclose(result.predict(X, exposure=exposure), [1e9] * 2 + [0.8] * 5, 1e-6)
+
+
+@pytest.mark.parametrize("options", [{"family": "poisson"}, {"family": "binomial"}, {}])
+def test_a_constant_y_has_no_r2(compiled_target, rng, options):
+    X, y = rng.normal(size=(200, 30, 2)), rng.uniform(size=(200, 1)).repeat(30, 1)
+    result = compiled_target.run(fit_glm if options else gpureg.fit_robust, X, y, **options)
+    assert result.ok.all() and np.isnan(result.r2).all()
+
+
 def test_a_rare_outcome_with_a_strong_indicator(target):
     result = target.run(fit_glm, [0, 1], [1e-7, 0.5], family="binomial", weights=[1e8, 20])
     assert result.ok and result.n_iter < 10
@@ -359,6 +374,10 @@ def test_a_dask_frame(split, options):
     pd.testing.assert_frame_equal(result.to_frame(), expected.to_frame(), check_dtype=False)
     assert_allclose(result.predict(df.reset_index()), expected.predict(df.reset_index()))
     assert str(result) == str(expected)
+    with pytest.raises(TypeError, match="series indexed by the keys"):
+        fit_frame(
+            dd.from_pandas(df, 5), **keys, **options, **{"sum_to" if "ridge" in options else "ridge": [1, 2]}
+        )
     with pytest.raises(ValueError, match="of all its rows"):
         fit_frame(dd.from_pandas(df, 5), x="dep_delay", **options)
 

@@ -425,6 +425,19 @@ def test_a_light_wild_row_does_not_make_each_fold_add_up_the_others(rng, monkeyp
     assert fit_cv(X, y, lasso=GRID, weights=weights, folds=24).ok
 
 
+def test_equal_losses_choose_the_first_value(compiled_target, rng):
+    X, y = noisy_problems(rng, (200, 2), 2)
+    assert (compiled_target.run(fit_cv, X, y, ridge=GRID, folds=2).ridge == GRID[0]).all()
+
+
+def test_unscaled_wide_columns_take_the_moments_before_elimination(rng, monkeypatch):
+    X, y = noisy_problems(rng, (60,), 6)
+    X[:, :3], X[:, 3] = np.eye(3)[rng.integers(0, 3, 60)], rng.normal(4e7, 2e7, 60)
+    monkeypatch.setattr(validation, "_WIDEST_TALL", 0)
+    monkeypatch.setattr("gpureg.algebra.held_out.elimination", None)
+    assert_like_refitting(fit_cv(X, y, ridge=GRID), X, y, np.ones(60), 5)
+
+
 def test_odd_folds(rng):
     X, y = noisy_problems(rng, (12,), 2)
     with pytest.raises(TypeError, match="folds"):

@@ -94,7 +94,7 @@ def test_singular_and_repaired_problems(rng):
     [
         (gpureg.fit, {"bounds": (0, None)}, 10, 3),
         (gpureg.fit, {"lasso": 0.1}, 10, 3),
-        (gpureg.fit_cv, {"ridge": [0.1, 1, 10]}, 26, 9),
+        (gpureg.fit_cv, {"ridge": [0.1, 1, 10]}, 29, 9),
     ],
 )
 def test_penalties(rng, function, options, launches, waits):

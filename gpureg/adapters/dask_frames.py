@@ -10,6 +10,7 @@ from ..core.backends import CPU
 from ..core.extras import require
 from ..exact.local import fit_exact
 from ..inputs import frames
+from ..inputs.axes import axes_of
 from ..inputs.groups import group_rows
 from ..inputs.penalties import penalty_options
 from ..inputs.spec import spec_of
@@ -34,6 +35,9 @@ def _refuse_with_dask(df: Any, model: Model, method: str, options: dict[str, Any
     for key in ("weights", "exposure", "folds", "clusters")[: 1 if method == "exact" else None]:
         if np.ndim(options.get(key, 0)):
             raise TypeError(f"With a Dask frame, {key} must be the name of a column.")
+    for key in () if method == "exact" else ("sum_to",) if method == "cv" else ("ridge",):
+        if np.ndim(options.get(key, 0)) and not axes_of(options[key]):
+            raise TypeError(f"With a Dask frame, {key} must be a number, or a series indexed by the keys.")
     terms, variables = model.terms, Variables(frames.named_columns(df._meta, model.wanted), 0)
     asked = {f"{key}=": key in model.named or options.get(key) is not None for key in ("order", "clusters")}
     asked["clusters="] &= method == "exact"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..algebra.reweighting import ROW_BYTES, Reweighter
 from ..algebra.sums import sums_bytes
-from ..core.arrays import quiet, unexpanded
+from ..core.arrays import unexpanded
 from ..core.chunks import map_items
 from ..core.records import mapped
 from ..core.staging import alone
@@ -85,7 +85,7 @@ class OtherLoss(NamedTuple):
                 )
                 return values._replace(covariance=covariance)
             if values.covariance is not None and is_robust:
-                quiet(values.covariance.root)[:] *= quiet(steps.error_scale)[:, None, None]
+                values.covariance.root.mul_(steps.error_scale[:, None, None])
             return values
 
         rows = mapped(Tensor.detach, problems.rows)

@@ -21,7 +21,7 @@ from ..inputs.shapes import check_width
 from ..inputs.spec import Inputs, Spec
 from ..kernels.records import Rule, Solution, Sums
 from ..kernels.rows import Rows
-from ..kernels.rules import ILL_CONDITIONED, NOT_CONVERGED, OK, TOO_FEW_ROWS
+from ..kernels.rules import ILL_CONDITIONED, MAX_FEATURES, NOT_CONVERGED, OK, TOO_FEW_ROWS
 from ..results.fit import Fit, fit_of
 from ..results.values import Tuning, values_of
 from .dual import gathered
@@ -30,6 +30,8 @@ from .values import solve_data
 
 # The most features for which a Cholesky factor at each ridge is quicker than one decomposition.
 _WIDEST_SHARED, _WIDEST_SHORT, _WIDEST_TALL = 16, 32, 256
+_ELIMINATION_COST = 500  # of one row, over what a ridge costs for one feature on the moments
+_EQUAL = 2.0**-40  # of a loss
 
 
 class _Summed(LocalData):
@@ -51,8 +53,14 @@ class _Found(NamedTuple):
 
 
 def _best(loss: Tensor, grid: Tensor) -> Tensor:
-    """The first of equals, and of none."""
-    return torch.as_tensor(quiet(grid)[quiet(loss).argmin(1)])
+    """The first of those that are equal but for rounding, and of none."""
+    own = quiet(loss)
+    least = own.min(1, keepdims=True) if loss.is_cpu else own.amin(1, True)
+    return torch.as_tensor(quiet(grid)[own.clip(min=least * (1 + _EQUAL)).argmin(1)])
+
+
+def _lost(loss: Tensor) -> Tensor:
+    return torch.as_tensor(~(quiet(loss)[:, 0] >= 0))
 
 
 class Search(NamedTuple):
@@ -120,11 +128,26 @@ class Search(NamedTuple):
             found = self._by_moments(problems, grid, solves)
         if (quiet(found.loss)[:, 0] < math.inf).all():
             return found._replace(is_sound=True)
-        for eliminates in (False, True) if problems.limits is None else ():
-            if (is_lost := torch.as_tensor(~(quiet(found.loss)[:, 0] >= 0))).any():
-                Validation(grid, self.n_folds, problems.intercept, eliminates).fill(found.loss, rows, is_lost)
-                found = _Found(found.loss, _best(found.loss, grid.to(rows.device)))
-        return found
+        if problems.limits is not None:
+            return found
+        loss, validation = found.loss, Validation(grid, self.n_folds, problems.intercept, eliminates=False)
+        if not (is_lost := _lost(loss)).any():
+            return found
+        validation.fill(loss, rows, is_lost)
+        if self._is_spectral(problems) and self._pays_to_sum(rows, is_lost := _lost(loss)):
+            loss = self._by_moments(problems, grid, False).loss.where(is_lost[:, None], loss)
+        if (is_lost := _lost(loss)).any():
+            validation._replace(eliminates=True).fill(loss, rows, is_lost)
+        return _Found(loss, _best(loss, grid.to(rows.device)))
+
+    def _pays_to_sum(self, rows: Rows, is_lost: Tensor) -> bool:
+        """Whether to try the moments of all the items, which no column's scale harms, before elimination."""
+        if (self.n_folds is None and rows.labels is None) or not rows.n_features < min(
+            rows.longest, MAX_FEATURES
+        ):
+            return False
+        n_designs = int(is_lost.any() if has_one_design(rows) else is_lost.sum())
+        return rows.n_items * rows.n_features * len(self.grid) <= _ELIMINATION_COST * n_designs * rows.longest
 
     def _is_spectral(self, problems: Problems) -> bool:
         rows = problems.rows

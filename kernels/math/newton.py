@@ -136,7 +136,7 @@ def newton(
     is_rebased: Mask,
 ) -> Several:
     """The answer, whitened; the factor; the status; the deviance; the null model's; the steps; and the mean
-    of the rarer outcome.
+    of the rarer outcome, or 1 if that is less.
 
     If it `has_root`, the last factor is at the answer. If it `is_rebased`, the basis leaves some rows out.
     """
@@ -151,7 +151,10 @@ def newton(
     weight, unit, lightest = weights
     events, exposed, misses, pulled = sums
     rarer = where((misses < events) & (family == BINOMIAL), misses, events)
-    rate, exposed = where(rarer > 0.0, rarer / weight, 1.0), where(family == BINOMIAL, weight, exposed)
+    rate, exposed = (
+        where((rarer > 0.0) & (rarer < weight), rarer / weight, 1.0),
+        where(family == BINOMIAL, weight, exposed),
+    )
     slack = (abs(least) + abs(misses) + events) * _LOSS_ROUNDING
     least_gain = where((rarer > 0.0) & (rarer < unit), rarer, unit) * _LEAST_GAIN + slack * _LOSS_ROUNDING
     status = where(
@@ -214,7 +217,7 @@ def newton(
         factor,
         status,
         where(loss > least, (loss - least) * 2.0, zero),
-        (null - least) * 2.0,
+        where(null - least > slack, (null - least) * 2.0, zero),
         n_steps,
         rate,
     )

@@ -21,6 +21,7 @@ from .systems import added, chosen, zeroed
 _NORMAL_MEDIAN = 0.6744897501960817  # of the size of a standard normal value
 _ROUNDING = 2.0**-46  # of the fitted values
 _LEVEL_ROUNDING = 2.0**-51  # of the intercept, under which no step can move it
+_LEAST_SPREAD = 2.0**-47  # of y about its mean, as a share of that; a constant leaves less
 _STEPS_BETWEEN_LEAPS = 12
 
 
@@ -150,7 +151,9 @@ def m_estimate(
         theta = chosen(theta, is_taken, trial, p)
         size = _norm(theta, 0, p, zero)
         explained = where(item.zero + item.first_slope > 0.0, _norm(theta, 1, p, zero), size)
-        rss, tss = where(is_taken, own_rss, rss), where(n_steps < 0.0, own_rss + explained * explained, tss)
+        spread = own_rss + explained * explained
+        spread = where(sqrt(spread) > size * _LEAST_SPREAD, spread, zero)
+        rss, tss = where(is_taken, own_rss, rss), where(n_steps < 0.0, spread, tss)
         n_steps = where(is_taken, n_steps + 1.0, n_steps)
         median = where(is_taken, where(found * sqrt(n_obs) > size * _ROUNDING + floor, found, zero), median)
         least_step = median * tolerance + explained * _ROUNDING + size * _LEVEL_ROUNDING
