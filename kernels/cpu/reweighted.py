@@ -8,15 +8,14 @@ from torch import Tensor
 
 from ..math import reweighted
 from ..math.lanes import Item, Work
-from ..math.reweighting import COLUMNS, OFFSET, TARGET, TILE_ROWS, WEIGHT, n_equation_runs
+from ..math.reweighting import COLUMNS, OFFSET, TARGET, WEIGHT, n_equation_runs
 from ..records import CPU, Solution
 from ..reweighted import Loss, Steps
 from ..rows import Rows
 from ..rules import RANK_DEFICIENT
-from . import reader as reading
 from .lane_rules import Space, bound, work_at
 from .launch import address, addresses, inline, kernel, parallel_for, scratch
-from .reader import PITCH, Reader, Span, locate, read_tile, reader_of, row_at
+from .reader import PITCH, TILE_ROWS, Reader, Span, locate, read_tile, reader_of, row_at
 from .simd import Pointer, advance, keep_loops, load, pointer, splat, store, where
 
 _COLUMNS, _LANES = 8, 16
@@ -34,9 +33,8 @@ def _copy_rows(
     keep_loops()
     reader, span, offsets, own_offsets, shift, tile = source
     d, zero, pitch = reader.n_features, splat(0.0, _COLUMNS), work.pitch
-    for first in range(start, stop, reading.TILE_ROWS):
-        count, position = min(reading.TILE_ROWS, stop - first), span.start + first
-        own = advance(work.space, origin + first - start)
+    count, position, own = stop - start, span.start + start, advance(work.space, origin)
+    if count > 0:  # a tile may hold only the rows of a ridge
         read_tile(reader, span, position, count, shift, tile)
         for t in range(count if reader.weights else 0):
             tile[t] *= span.weights[row_at(reader, position + t) * reader.weight_row]

@@ -25,10 +25,10 @@ from .reader import Reader, Span, fetch_run, fetch_target, locate, reader_of, ro
 from .rules import or_nan
 
 _RANK_DEFICIENT, _N_VECTORS = tl.constexpr(RANK_DEFICIENT), tl.constexpr(reweighted.N_VECTORS)
-_TARGET, _WEIGHT, _OFFSET, _COLUMNS, _TILE_ROWS = map(
-    tl.constexpr,
-    (reweighting.TARGET, reweighting.WEIGHT, reweighting.OFFSET, reweighting.COLUMNS, reweighting.TILE_ROWS),
+_TARGET, _WEIGHT, _OFFSET, _COLUMNS = map(
+    tl.constexpr, (reweighting.TARGET, reweighting.WEIGHT, reweighting.OFFSET, reweighting.COLUMNS)
 )
+_TILE_ROWS = tl.constexpr(1024)  # of a wide item, which stay in the cache for all their products
 _COPIED_BYTES = plan.SCRATCH_BYTES
 _LONGEST_BEFORE_PROGRAMS = 8192  # rows: room for longer copies would leave too few programs
 
@@ -249,7 +249,7 @@ def _wide_plan(shape: plan.Shape, p: int, gpu: Gpu) -> tuple[int, int, int, int]
     fixed = (n_small_runs * plan.ceil_div(2 * p + 1, lanes) + 2 * n_runs) * lanes
     wanted = min(shape.typical + p, _LONGEST_BEFORE_PROGRAMS)
     n_programs = plan.programs_with_scratch(shape.n_items, lanes, fixed + n_runs * wanted, gpu)
-    room = min(longest, max(reweighting.TILE_ROWS, _COPIED_BYTES // (8 * max(1, n_programs) * n_runs)))
+    room = min(longest, max(_TILE_ROWS.value, _COPIED_BYTES // (8 * max(1, n_programs) * n_runs)))
     return n_programs, room, fixed + n_runs * room, lanes
 
 

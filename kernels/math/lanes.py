@@ -43,7 +43,7 @@ class Item(NamedTuple):
     """What `reweighted` steps on: one item, or in a GPU's registers a few."""
 
     length: Any  # its rows, with those of a ridge; of a few items, the most
-    tile_rows: Any
+    tile_rows: Any  # that a pass takes at a time
     zero: Any  # float64, for each item
     blank: Any  # a row of zeros
     is_live: Any  # whether least squares solved it

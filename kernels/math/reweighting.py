@@ -25,8 +25,6 @@ TARGET, WEIGHT, OFFSET, _FITTED, _SLOPE, _CURVATURE, COLUMNS = range(7)
 # Those of the equations. Then each has a run: the curvatures, the slope, and a row of the root.
 _DIAGONAL, _EQUATIONS = range(2)
 
-TILE_ROWS = 1024  # which stay in the cache for all their products
-
 
 def n_equation_runs(p: int) -> int:
     return _EQUATIONS + p
@@ -73,7 +71,7 @@ def _fill(item: Item, start: int, stop: int, origin: int) -> None:
 
 def tile_at(item: Item, start: int, is_first: Mask) -> Several:
     """Its first place in the runs, and its rows. The pass that `is_first` finds nothing there."""
-    count = item.length - start if item.length - start < TILE_ROWS else start * 0 + TILE_ROWS
+    count = item.length - start if item.length - start < item.tile_rows else start * 0 + item.tile_rows
     is_kept = item.length <= item.work.pitch - item.work.step
     if is_first | ~is_kept:
         _fill(item, start, start + count, start if is_kept else start * 0)
@@ -125,34 +123,48 @@ def with_row(item: Item, equations: Several, x: Several, slope: Real, curvature:
     return equations
 
 
-def _add_entry(small: Work, i: int, j: int, value: Real) -> None:
-    """Row i is the slopes' if it is the last. Only the upper triangle is kept."""
-    if (j <= i) & (j < small.d):
-        place = (_EQUATIONS + j) * small.pitch + i
-        set_entry(small.space, place, entry(small.space, place) + lane_sum(value))
+def _add_entries(small: Work, i: int, j: int, values: Several) -> None:
+    """Four of row i, which is the slopes' if it is the last. Only the upper triangle is kept."""
+    for k in range(j, j + 4):
+        if (k <= i) & (k < small.d) & (i <= small.d):
+            value = where(
+                k < j + 2, where(k == j, values[0], values[1]), where(k == j + 2, values[2], values[3])
+            )
+            place = (_EQUATIONS + k) * small.pitch + i
+            set_entry(small.space, place, entry(small.space, place) + lane_sum(value))
 
 
 def end_tile(item: Item, tile: Several) -> None:
-    """After `with_row` for each of its rows."""
-    work, small = item.work, item.small
-    p, last = work.d, COLUMNS + work.d - 1
-    for i in range(p + 1):
-        left = COLUMNS + i if i < p else i * 0 + _SLOPE
-        for j in range(0, i + 1 if i < p else p, 4):
+    """After `with_row` for each of its rows. Two columns meet four at a time."""
+    work, p = item.work, item.work.d
+    last = COLUMNS + p - 1
+    for i in range(0, p + 1, 2):
+        upper, lower = (
+            COLUMNS + i if i < p else i * 0 + _SLOPE,
+            COLUMNS + i + 1 if i + 1 < p else i * 0 + _SLOPE,
+        )
+        for j in range(0, i + 2 if i + 2 < p else p, 4):
             a, b, c, e, k = item.blank, item.blank, item.blank, item.blank, COLUMNS + j
+            f, g, h, m = a, a, a, a
             second, third, fourth = (
                 (k + 1 if k < last else k),
                 (k + 2 if k + 1 < last else k),
                 (k + 3 if k + 2 < last else k),
             )
             for first in range(tile[0], tile[0] + tile[1], work.step):
-                value = get(work, left, first) * where(i < p, get(work, _CURVATURE, first), 1.0)
-                a, b = fma(value, get(work, k, first), a), fma(value, get(work, second, first), b)
-                c, e = fma(value, get(work, third, first), c), fma(value, get(work, fourth, first), e)
-            _add_entry(small, i, j, a)
-            _add_entry(small, i, j + 1, b)
-            _add_entry(small, i, j + 2, c)
-            _add_entry(small, i, j + 3, e)
+                curvature = get(work, _CURVATURE, first)
+                one = get(work, upper, first) * where(i < p, curvature, 1.0)
+                other = get(work, lower, first) * where(i + 1 < p, curvature, 1.0)
+                value = get(work, k, first)
+                a, f = fma(one, value, a), fma(other, value, f)
+                value = get(work, second, first)
+                b, g = fma(one, value, b), fma(other, value, g)
+                value = get(work, third, first)
+                c, h = fma(one, value, c), fma(other, value, h)
+                value = get(work, fourth, first)
+                e, m = fma(one, value, e), fma(other, value, m)
+            _add_entries(item.small, i, j, (a, b, c, e))
+            _add_entries(item.small, i + 1, j, (f, g, h, m))
 
 
 def solved(item: Item, equations: Several, step: Matrix, finishes: Mask) -> Several:
