@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import statsmodels.api as sm
 import torch
 from numpy.testing import assert_allclose
 
@@ -40,6 +41,8 @@ def test_no_planner_is_left_out():
     }
     assert planners == {
         "narrow",
+        "narrow_steps",
+        "programs_with_scratch",
         "wide",
         "cross",
         "shared",
@@ -108,6 +111,57 @@ def test_narrow_moments_fits_and_losses(triton_target, rng, monkeypatch, tiling,
     sums = cuda.loss_sums(rows, triton_target.tensor(params)).cpu()
     for i, item in enumerate(items_of(rows)):
         assert_close(sums[i, training.RSS], np.sum((item.rooted(0.0) @ np.r_[params[i], -1]) ** 2))
+
+
+def step_plans():
+    jobs = (Job(gpu, shape) for shape in shapes((1, 3), **SIZES) for gpu in GPUS)
+    return {
+        tiling: own[-1]
+        for tiling, own in by_plan(lambda job: plan.narrow_steps(job.shape, job.gpu)[1:], jobs).items()
+    }
+
+
+@pytest.mark.parametrize(("tiling", "job"), step_plans().items(), ids=str)
+def test_narrow_steps(triton_target, rng, monkeypatch, tiling, job):
+    """Groups of different lengths, which need different numbers of steps."""
+    (lanes, turns), sizes = tiling, [0, 9, 14] if tiling[0] < WARP else [0]
+    groups = np.repeat(range(len(sizes)), [size or max(lanes * turns + 3, 12) for size in sizes])
+    X = rng.normal(size=(len(groups), job.shape.n_features))
+    y, options = (
+        rng.poisson(np.exp(X[:, 0] * groups + 1)),
+        {"groups": groups, "family": "poisson", "cov": "classical"},
+    )
+    monkeypatch.setattr(
+        plan,
+        "narrow_steps",
+        lambda *_: plan.Narrow(plan.ceil_div(len(sizes) * lanes, max(lanes, WARP)), *tiling),
+    )
+    result = triton_target.run(gpureg.fit_glm, X, y, **options)
+    for k in range(len(sizes)):
+        truth = sm.GLM(y[groups == k], sm.add_constant(X[groups == k]), sm.families.Poisson()).fit(tol=1e-14)
+        assert_allclose([result.params[k], result.stderr[k]], [truth.params, truth.bse], 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("function", "count", "d", "options"),
+    [
+        (gpureg.fit, 9, 2, {"bounds": (-9, 9)}),
+        (gpureg.fit_cv, 9, 2, {"ridge": [0.1, 1, 3, 10], "folds": 2}),
+        (gpureg.fit_cv, 2, 17, {"ridge": [1.0], "folds": 2}),
+        (gpureg.fit_robust, 2, 9, {"max_iter": 1}),
+    ],
+)
+def test_one_program_takes_every_item_in_turn(triton_target, rng, monkeypatch, function, count, d, options):
+    X, y = noisy_problems(rng, (count, 12), d)
+    X[::2, :, 1] = X[::2, :, 0]  # which pivoting leaves to the active set
+    monkeypatch.setattr(plan, "resident_warps", lambda _: 1)
+    result = triton_target.run(function, X, y, **options)
+    monkeypatch.undo()
+    expected = function(X, y, **options)
+    assert expected.backend == "cpu" and (result.status == expected.status).all()
+    assert_allclose(result.predict(X), expected.predict(X), 1e-8)
+    if function is gpureg.fit_cv:
+        assert_allclose(result.cv_loss, expected.cv_loss, 1e-8)
 
 
 def cross_plans():
