@@ -11,6 +11,7 @@ from .reader import BLOCK, PITCH, TILE_ROWS, Reader, Span, locate, read_first_us
 from .simd import (
     Pointer,
     advance,
+    any_lane,
     fma,
     keep_loops,
     lane_bits,
@@ -86,7 +87,14 @@ def _read_target(
     zero, n_gaps, whole = splat(0.0, BLOCK), 0, reader.n_rows - reader.n_rows % BLOCK
     set_lanes = pointer(_SET_LANES.ctypes.data, 0.0)
     store(values, length - BLOCK, zero)
-    for row in range(0, whole, BLOCK):
+    wide, clean = splat(0.0, 8), 0
+    while clean + 2 * BLOCK <= whole:  # up to the first gap
+        run = load(span.y, clean, wide)
+        if any_lane(run != run):
+            break
+        store(values, clean, run - shift)
+        clean += 2 * BLOCK
+    for row in range(clean, whole, BLOCK):
         y = load(span.y, row, zero)
         store(values, row, where(y == y, y - shift, 0.0))
         bits = lane_bits(y != y)
@@ -110,7 +118,7 @@ def _sum_gaps(
     zero, nothing = splat(0.0, BLOCK), Ahead(pointer(design.rows.ctypes.data, np.int8(0)), 0)
     for place in range(n_gaps, n_gaps + BLOCK):
         gaps[place] = design.rows.shape[0] - 1
-    for first in range(0, max(n_gaps, 1), TILE_ROWS):
+    for first in range(0, n_gaps, TILE_ROWS):
         count = min(TILE_ROWS, n_gaps - first)
         for t in range(0, count, BLOCK):
             for column in range(0, width, BLOCK):
@@ -154,17 +162,20 @@ def subtract_gaps(
     n_features, pitch, length = reader.n_features, sums.pitch, design.columns.shape[1]
     tile = pointer(space, 0.0)
     values, gaps = advance(tile, pitch * PITCH), advance(tile, pitch * PITCH + length)
-    n_left = 0
+    n_left, zero = 0, splat(0.0, BLOCK)
+    whole, width = pointer(design.gram.ctypes.data, 0.0), design.gram.shape[1]
     for item in range(first, last):
         span, slot = locate(reader, item), item - origin
         shift, gram = places_of(sums, slot, n_features)
         read_first_used(reader, span, shift)
         n_gaps = _read_target(reader, span, shift[n_features], length, values, gaps)
-        _sum_gaps(design, gaps, n_gaps, tile, gram, pitch)
+        if n_gaps:
+            _sum_gaps(design, gaps, n_gaps, tile, gram, pitch)
         accurate = True
         for i in range(n_features + 1):
-            for j in range(i + 1):
-                gram[i * pitch + j] = design.gram[i, j] - gram[i * pitch + j]
+            for j in range(0, i + 1, BLOCK):
+                own = load(whole, i * width + j, zero)
+                store(gram, i * pitch + j, own - load(gram, i * pitch + j, zero) if n_gaps else own)
             if i:
                 shift[i - 1] = design.shift[i - 1]
                 centred = gram[i * pitch + i] - gram[i * pitch] ** 2 / gram[0]
