@@ -1,5 +1,6 @@
 """Held-out losses from the moments of each fold, which one pass over the rows gives."""
 
+import functools
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -21,7 +22,7 @@ from ..kernels.rules import NOT_CONVERGED, SMALLEST_SQUARES
 from .held_out import fold_starts
 from .limited import residual_factors
 from .projection import projected_gram
-from .sums import by_owner, means_of, merged, rebased, sums_bytes, sums_of
+from .sums import by_owner, means_of, merged, rebased, retaken, sums_bytes, sums_of
 
 _LEAST_CENTRED = 2.0**-42  # of the squares that a column's came from; what is less may be their rounding
 _LEAST_LEFT = 2.0**-20  # of a sum of squares or weights: the least that a difference may leave
@@ -57,9 +58,7 @@ def _close_sums(pieces: Rows) -> Sums:
     if pieces.weights is None:
         return sums
     if len(lost := (_centred_squares(sums) < sums.squares * _LEAST_LEFT).any(1).nonzero()[:, 0]):
-        centre, identity = means_of(taken(sums, lost)), torch.diag_embed(torch.ones_like(sums.gram[lost, 0]))
-        gram = projected_gram(pieces.take(lost), centre, identity)
-        sums.shift[lost], sums.gram[lost], sums.squares[lost] = centre, gram, gram.diagonal(0, 1, 2)[:, 1:]
+        put(sums, lost, retaken(taken(sums, lost), functools.partial(projected_gram, pieces.take(lost))))
     return sums
 
 

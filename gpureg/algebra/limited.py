@@ -10,7 +10,7 @@ from ..core.records import put
 from ..kernels.records import Forms, Rule, Solution, Sums
 from ..kernels.rules import ILL_CONDITIONED, OK
 from .data import Data, factor
-from .sums import means_of, rebased
+from .sums import means_of, rebased, retaken
 
 _REPAIR_BYTES = 1 << 24  # of sums at once
 
@@ -34,13 +34,7 @@ def repair_limited(solution: Solution, data: Data, rule: Rule) -> None:
         return
     for items in _batches(status == ILL_CONDITIONED, width):
         rows = data.for_repair(items)
-        sums = rows.sums()
-        centre = means_of(sums)
-        gram = rows.gram(centre, torch.diag_embed(torch.ones_like(sums.gram[:, 0])))
-        squares = gram.diagonal(0, 1, 2)[:, 1:].contiguous()
-        put(
-            solution, items, factor(sums._replace(shift=centre, gram=gram, squares=squares), rule.take(items))
-        )
+        put(solution, items, factor(retaken(rows.sums(), rows.gram), rule.take(items)))
     for items in _batches((status == OK) & norm.isnan(), width):
         params = solution.params[items]
         centre = params.new_zeros(len(items), params.shape[1] + 1 - rule.intercept)

@@ -1,5 +1,7 @@
 """Moments of items of any length."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -26,6 +28,13 @@ def rebased(sums: Sums, shift: Tensor) -> Sums:
     return sums._replace(
         shift=shift, gram=gram, squares=torch.maximum(sums.squares, gram.diagonal(0, 1, 2)[:, 1:])
     )
+
+
+def retaken(sums: Sums, gram_of: Callable[[Tensor, Tensor], Tensor]) -> Sums:
+    """The same sums about their means, from another pass over the rows. `gram_of` is as `Data.gram`."""
+    centre = means_of(sums)
+    gram = gram_of(centre, torch.diag_embed(torch.ones_like(sums.gram[:, 0])))
+    return sums._replace(shift=centre, gram=gram, squares=gram.diagonal(0, 1, 2)[:, 1:].contiguous())
 
 
 def _offsets(owners: Tensor, n_owners: int) -> Tensor:
